@@ -13,6 +13,10 @@ MODEL_LABEL = "tokenyard.dev/model"
 POOL_LABEL = "tokenyard.dev/pool"
 ROLE_LABEL = "tokenyard.dev/role"
 """`prefill` on those pods, and absent from the others."""
+HOST_LABEL = "tokenyard.dev/host"
+"""The name of the host, on a pod whose GPUs Models share. See `tokenyard_core.wire.host`."""
+SHARING_GROUP_LABEL = "tokenyard.dev/sharing-group"
+CONFIG_ANNOTATION = "tokenyard.dev/host-config"
 MEMBER_LABEL = "apps.kubernetes.io/pod-index"
 """Kubernetes sets it on the pods of a group. Only member 0, the head, takes requests."""
 QUARANTINE_LABEL = "tokenyard.dev/quarantined"
@@ -71,6 +75,7 @@ TENANTS = Resource("tokenyard.dev", "v1alpha1", "tenants")
 MODEL_ROUTES = Resource("tokenyard.dev", "v1alpha1", "modelroutes")
 NODES = Resource("", "v1", "nodes")
 ENGINE_PODS = Resource("", "v1", "pods", label_selector=MODEL_LABEL)
+HOST_PODS = Resource("", "v1", "pods", label_selector=HOST_LABEL)
 GATEWAY_PODS = Resource(
     "",
     "v1",
