@@ -87,6 +87,12 @@ class PrefixCache:
         self._private_tokens -= len(blocks) * self.block_tokens
         self.hold(blocks)
 
+    def clear(self) -> None:
+        """Forget every block that no job holds."""
+        if self._listener and self._idle:
+            self._listener.removed(list(self._idle))
+        self._idle.clear()
+
     def release(self, blocks: Sequence[int], private_tokens: int) -> None:
         self._private_tokens -= private_tokens
         holders, idle = self._holders, self._idle

@@ -9,6 +9,7 @@ from tokenyard_core.facts import ModelFacts
 from tokenyard_core.latency import StepModel, attention_pairs, gpu_catalogue, roofline
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_core.latency.shape import Shape
+from tokenyard_core.latency.wake import USUAL_WAKE_S, wake_s
 from tokenyard_lab.engine.speeds import experts_read_s, true_step
 
 LLAMA_8B = Architecture.from_config(
@@ -57,6 +58,8 @@ class EngineProfile:
     active_expert_share: float = 0.0
     """If set, a step pays for the experts that its tokens pick, in place of `step`'s term."""
     tensor: int = 1
+    wake_s: float = USUAL_WAKE_S
+    """To wake from a sleep, and to fall asleep."""
 
     def __post_init__(self) -> None:
         if not 0 < self.max_sequences <= self.max_batched_tokens:
@@ -116,6 +119,7 @@ def profile_of(
         context_tokens=context_tokens,
         active_expert_share=model.active_expert_share,
         tensor=shape.tensor,
+        wake_s=wake_s(model.weight_bytes, gpu, shape.gpus),
     )
 
 

@@ -7,7 +7,7 @@ its tokens may leave.
 import asyncio
 import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 from aiohttp import web
@@ -33,6 +33,34 @@ class Runner:
         scheduler = Scheduler[Watch](settings.profile, settings.seed, publisher)
         self.metrics = EngineMetrics(scheduler, settings.model, settings.speed)
         self.engine = RealTimeEngine(scheduler, settings.speed, self.metrics.observe)
+        self.awake = asyncio.Event()
+        """As in vLLM, a request that comes while this is clear is accepted, and waits."""
+        self.awake.set()
+        self._open: dict[asyncio.Future[None], asyncio.Task[object]] = {}
+        """The end of each request that runs, and its handler."""
+
+    async def pause(self, *, aborts: bool) -> None:
+        """Start no more requests, and return when those that run have ended or been cut off."""
+        self.awake.clear()
+        if aborts:
+            for handler in self._open.values():
+                handler.cancel()
+        if self._open:
+            await asyncio.wait(self._open)
+
+    @contextlib.asynccontextmanager
+    async def _running(self, jobs: Sequence[Job[Watch]]) -> AsyncIterator[None]:
+        while not self.awake.is_set():
+            await self.awake.wait()
+        ended, handler = asyncio.get_running_loop().create_future(), asyncio.current_task()
+        assert handler
+        self._open[ended] = handler
+        try:
+            with self.engine.running(jobs):
+                yield
+        finally:
+            del self._open[ended]
+            ended.set_result(None)
 
     async def read_only(self, prompts: Sequence[bytes], body: bodies.Body) -> None:
         """The pass over each prompt that would yield a first token, as an embedding takes."""
@@ -119,7 +147,7 @@ class Runner:
 
     async def _run_to_end(self, jobs: Sequence[Job[Watch]]) -> None:
         progress = jobs[0].owner.progress
-        with self.engine.running(jobs):
+        async with self._running(jobs):
             while not all(map(self._has_finished, jobs)):
                 await progress.wait()
                 progress.clear()
@@ -131,15 +159,16 @@ class Runner:
         for job in jobs:
             job.owner.wake_at_tokens = 1
         unsent = reply.choices
-        with contextlib.suppress(ConnectionError), self.engine.running(jobs):
-            await response.prepare(request)
-            await response.write(reply.first_events())
-            while unsent:
-                await progress.wait()
-                progress.clear()
-                events = b"".join([self._due_events(reply, choice) for choice in unsent])
-                unsent = [one for one in unsent if one.sent_tokens < one.job.output_tokens]
-                await response.write(events if unsent else events + reply.last_events())
+        with contextlib.suppress(ConnectionError):
+            async with self._running(jobs):
+                await response.prepare(request)
+                await response.write(reply.first_events())
+                while unsent:
+                    await progress.wait()
+                    progress.clear()
+                    events = b"".join([self._due_events(reply, choice) for choice in unsent])
+                    unsent = [one for one in unsent if one.sent_tokens < one.job.output_tokens]
+                    await response.write(events if unsent else events + reply.last_events())
         return response
 
     def _due_events(self, reply: ReplyWriter, choice: PendingChoice) -> bytes:

@@ -22,3 +22,4 @@ class EngineSettings:
     adapter_slots: int = 0
     max_adapter_rank: int = 16
     token_routes: bool = False
+    sleep_mode: bool = False

@@ -43,6 +43,10 @@ def engine(
         bool,
         Option("--enable-scale-out", help="Serve vLLM's render, generate and derender routes."),
     ] = False,
+    enable_sleep_mode: Annotated[
+        bool,
+        Option("--enable-sleep-mode", help="Serve vLLM's sleep, wake_up and is_sleeping routes."),
+    ] = False,
     kv_events_port: Annotated[
         int | None,
         Option(min=0, max=65534, help="Publish KV events here, and replay on the next. 0 picks."),
@@ -109,6 +113,7 @@ def engine(
         adapter_slots=max_cpu_loras,
         max_adapter_rank=max_lora_rank,
         token_routes=enable_scale_out,
+        sleep_mode=enable_sleep_mode,
     )
 
     def announce(bound_port: int) -> None:
