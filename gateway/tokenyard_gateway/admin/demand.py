@@ -77,4 +77,5 @@ def _demand(model: LiveModel, now: float) -> ModelDemand:
         adapters=model.adapter_meter.loads(now),
         too_long=len(awaited),
         context_tokens=max([model.meter.context_tokens(now), *awaited]),
+        backlogs=dict(model.backlogs),
     )

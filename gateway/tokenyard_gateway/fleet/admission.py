@@ -11,7 +11,8 @@ from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.fleet.retries import RetryBudget
 from tokenyard_gateway.fleet.wake_calls import WakeCalls
 from tokenyard_gateway.routing.peers.updates import Updates
-from tokenyard_gateway.routing.queues.queue import MAX_HELD, Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
+from tokenyard_gateway.routing.queues.queue import MAX_HELD
 from tokenyard_gateway.routing.router import Router
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import NO_BACKEND, Refusal, RoutingRequest, Usage

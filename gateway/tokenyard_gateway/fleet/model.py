@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenyard_core.engines import dialect
-from tokenyard_core.wire.demand import Meter
+from tokenyard_core.wire.demand import Backlog, Meter
 from tokenyard_core.wire.overview import ScalingDecision
 from tokenyard_gateway.discovery.source import Backend, ServedModel
 from tokenyard_gateway.fleet.admission import Admission
@@ -50,6 +50,8 @@ class LiveModel:
         self._loop = asyncio.get_running_loop()
         self.meter = Meter(self._loop.time())
         self.adapter_meter = AdapterMeter()
+        self.backlogs: dict[str, Backlog] = {}
+        """By batch. Whoever runs a batch at this gateway keeps its entry, and removes it."""
         self.prefill: LiveModel | None = None
         self.decisions: deque[ScalingDecision] = deque(maxlen=_DECISIONS_KEPT)
         self.ejector = Ejector(self.name, self.pods, self.router, metrics)

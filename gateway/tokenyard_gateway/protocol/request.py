@@ -12,7 +12,7 @@ from tokenyard_gateway.protocol.json_body import JsonBody
 from tokenyard_gateway.protocol.multipart import Form
 from tokenyard_gateway.protocol.prompt import Prompt, opening_turn, read_prompt
 from tokenyard_gateway.protocol.tenant_isolation import confine
-from tokenyard_gateway.routing.types import RoutingRequest
+from tokenyard_gateway.routing.types import RoutingRequest, ServiceTier
 from tokenyard_gateway.tenancy.caller import UNRESTRICTED, Caller
 from tokenyard_gateway.transport.server.messages import HttpRequest
 
@@ -54,6 +54,10 @@ class InferenceRequest(msgspec.Struct, frozen=True):
     def is_retry(self) -> bool:
         """As OpenAI's and Anthropic's SDKs say. Its first try has been counted as demand."""
         return self.route.is_retry
+
+    @property
+    def tier(self) -> ServiceTier:
+        return self.route.tier
 
     def conversation(self) -> bytes:
         """An id that is the same for every turn, on any gateway. Random if there are no turns."""
@@ -103,7 +107,11 @@ class InferenceRequest(msgspec.Struct, frozen=True):
 
 
 def parse_request(
-    endpoint: Endpoint, http: HttpRequest, caller: Caller = UNRESTRICTED, now: float = 0.0
+    endpoint: Endpoint,
+    http: HttpRequest,
+    caller: Caller = UNRESTRICTED,
+    now: float = 0.0,
+    tier: ServiceTier = ServiceTier.ONLINE,
 ) -> InferenceRequest:
     method, target = http.method.encode(), http.path.encode()
     headers = b"x-request-id: %b\r\n" % http.id
@@ -125,6 +133,7 @@ def parse_request(
     prompt = read_prompt(endpoint, body, session or None, streamed)
     route = prompt.route
     route.is_retry = http.headers.get(b"x-stainless-retry-count", b"0") != b"0"
+    route.tier = tier
     if endpoint.runs_model and caller.has_rivals:
         route.share = caller.share
     if not caller.may_steer:

@@ -13,6 +13,7 @@ from tokenyard_gateway.proxy.keep_alive import KeptAliveSink, OpenStreams
 from tokenyard_gateway.proxy.lifecycle import Destination, Outcome, State
 from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.proxy.stored_responses import StoredResponse, StoredResponses, check_storable
+from tokenyard_gateway.routing.types import ServiceTier
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.caller import Caller
 from tokenyard_gateway.transport.server.messages import HttpRequest
@@ -34,13 +35,18 @@ class Dispatcher:
         self._clock = asyncio.get_running_loop().time
 
     async def infer(
-        self, endpoint: Endpoint, http: HttpRequest, sink: Sink, caller: Caller
+        self,
+        endpoint: Endpoint,
+        http: HttpRequest,
+        sink: Sink,
+        caller: Caller,
+        tier: ServiceTier = ServiceTier.ONLINE,
     ) -> None:
         """Ends the sink, or raises `GatewayError` if no model's turn could end it."""
         account = self._accountant.open(endpoint, http)
         request = stream = None
         try:
-            request = parse_request(endpoint, http, caller, self._clock())
+            request = parse_request(endpoint, http, caller, self._clock(), tier)
             names = self._catalogue.destinations(request)
             if caller.quota:
                 await self._accountant.reserve(account, request, caller.quota, sink)

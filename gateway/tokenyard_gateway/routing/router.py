@@ -16,7 +16,8 @@ from tokenyard_gateway.routing.planned_shares import PlannedShares
 from tokenyard_gateway.routing.policies import DEFAULT_POLICY, POLICIES
 from tokenyard_gateway.routing.policies.base import MatchedRequest, Policy, RoutingContext
 from tokenyard_gateway.routing.policies.load_costs import as_sent
-from tokenyard_gateway.routing.queues.queue import Queue, Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
+from tokenyard_gateway.routing.queues.queue import Queue
 from tokenyard_gateway.routing.queues.tenant_accounts import TenantAccounts
 from tokenyard_gateway.routing.state.block_hashes import whole_blocks
 from tokenyard_gateway.routing.state.kv_tiers import Link, SharedTier

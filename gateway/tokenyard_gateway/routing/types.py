@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from tokenyard_core.latency import StepModel
 
 MAX_TOKENS = 1 << 28
+
+
+class ServiceTier(IntEnum):
+    """A request's class. All but online requests are *background* work, which yields to them."""
+
+    ONLINE = 0
+    FLEX = 1
+    BATCH = 2
 
 
 class Share(NamedTuple):
@@ -53,6 +62,7 @@ class RoutingRequest:
     """Its client says that it has sent it before."""
     least_context_tokens: int = 0
     """Set once an engine has refused it as too long. It waits for a replica that has this many."""
+    tier: ServiceTier = ServiceTier.ONLINE
 
 
 @dataclass(frozen=True, slots=True)

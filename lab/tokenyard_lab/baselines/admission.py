@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from heapq import nlargest
 
-from tokenyard_gateway.routing.queues.queue import Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.router import Router
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import Refusal, RoutingRequest

@@ -13,7 +13,7 @@ from random import Random
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.routing.peers.updates import Updates
 from tokenyard_gateway.routing.policies import POLICIES
-from tokenyard_gateway.routing.queues.queue import Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.router import Router
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import Refusal, ReplicaInfo, RoutingRequest

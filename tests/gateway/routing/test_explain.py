@@ -8,7 +8,7 @@ from tests.support.routers import GPU, prompt, teach
 from tokenyard_core.engines import EngineStats, TierStats
 from tokenyard_core.latency import StepModel
 from tokenyard_gateway.routing.policies import slo
-from tokenyard_gateway.routing.queues.queue import Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.router import Router
 from tokenyard_gateway.routing.types import ReplicaInfo, Share
 

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from benchmarks.tenancy.fairness import NOISY, QUIET, TARGETS, Sender, attainment, together, tokens
 from tests.support.routers import GPU, prompt, router_for, teach
-from tokenyard_gateway.routing.queues.queue import MAX_WAITING, Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
+from tokenyard_gateway.routing.queues.queue import MAX_WAITING
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import Refusal, ReplicaInfo, Share, Usage
 from tokenyard_lab.simulator import Scenario, parse_fleet

@@ -3,7 +3,8 @@ import random
 import pytest
 
 from tests.support.routers import CPU, GPU, in_flight, prompt, router_for, teach
-from tokenyard_gateway.routing.queues.queue import MAX_WAITING, Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
+from tokenyard_gateway.routing.queues.queue import MAX_WAITING
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import Refusal, ReplicaInfo, Share
 

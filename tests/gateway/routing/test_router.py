@@ -9,7 +9,7 @@ from tests.support.routers import GPU, in_flight, prompt, router_for, teach
 from tokenyard_core.engines import EngineStats
 from tokenyard_core.specs import ModelSpec
 from tokenyard_gateway.routing.policies import POLICIES
-from tokenyard_gateway.routing.queues.queue import Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.router import Router
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import Refusal, ReplicaInfo, Usage

@@ -8,7 +8,7 @@ import pytest
 from tests.support.routers import GPU, in_flight, prompt, router_for, teach
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.routing.peers.updates import Updates
-from tokenyard_gateway.routing.queues.queue import Waiting
+from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 
 

@@ -4,6 +4,7 @@ from tokenyard_core.wire.demand.meter import Meter
 from tokenyard_core.wire.demand.report import (
     Answered,
     BackendLoad,
+    Backlog,
     Counters,
     GatewayReport,
     ModelDemand,
@@ -16,6 +17,7 @@ __all__ = [
     "PROMPT_CLASSES",
     "Answered",
     "BackendLoad",
+    "Backlog",
     "Counters",
     "GatewayReport",
     "Meter",

@@ -62,6 +62,17 @@ class PoolSpeed(Struct, frozen=True):
     """Fitted to traffic, where False is an estimate from data sheets."""
 
 
+class Backlog(Struct, frozen=True):
+    """What one batch has yet to ask of one model, whether or not that has been sent."""
+
+    requests: int
+    prompt_tokens: float
+    output_tokens: float
+    """Totals over those requests. Both are estimates."""
+    due_at: float
+    """Unix time."""
+
+
 class ModelDemand(Struct, frozen=True):
     counters: Counters
     queued: int = 0
@@ -78,6 +89,8 @@ class ModelDemand(Struct, frozen=True):
     """Requests waiting for a replica with a longer context than any that runs."""
     context_tokens: int = 0
     """The longest sequence that has lately been served or has waited. A replica should hold it."""
+    backlogs: dict[str, Backlog] = {}
+    """By batch. While one changes hands, two gateways may report it."""
 
 
 def prefill_name(served_name: str) -> str:

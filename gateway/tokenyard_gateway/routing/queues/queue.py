@@ -7,28 +7,23 @@ Each tenant and priority has a line, in order of deadline. Lines take turns in t
     late      once its deadline is lost: its line's room goes to hopeful requests first
     expired   once it has waited out `patience_s`: it goes to the best replica there is
 
-The fleet is *overloaded* once a request expires while far more are late than its SLO allows, and
-until few are. Only then, or with the queue full, is anything refused. A lone tenant's newcomers are
-then refused while its line is long, whatever their size: retries first, and the next turns of
-sessions last. Of competing tenants, whoever turns out late is refused, and so is a new session
-while its tenant has the next turn of another waiting.
+`shedding.py` says who is refused in overload.
 
 While the model is asleep nobody is late, and deadlines start again when it wakes. The same
 goes for a request that waits, aside from the lines, for a replica with a longer context.
 """
 
 import heapq
-from bisect import insort
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from math import inf
-from operator import attrgetter
 
 from tokenyard_gateway.routing.learning.calibration import Calibration
 from tokenyard_gateway.routing.policies.base import MatchedRequest, Policy, RoutingContext
+from tokenyard_gateway.routing.queues.lines import Line, Lines, Outcomes, Waiting
 from tokenyard_gateway.routing.queues.long_prompts import LongPrompts
 from tokenyard_gateway.routing.queues.room import Room
-from tokenyard_gateway.routing.queues.tenant_accounts import Rank, TenantAccounts
+from tokenyard_gateway.routing.queues.shedding import Shedding
+from tokenyard_gateway.routing.queues.tenant_accounts import TenantAccounts
 from tokenyard_gateway.routing.state.overload import Overload
 from tokenyard_gateway.routing.state.replica import Replica
 from tokenyard_gateway.routing.types import NO_BACKEND, Refusal, Share
@@ -41,42 +36,11 @@ _FRUITLESS_LOOKS = {False: (6, 2), True: (3, 1)}
 """By whether tenants compete: how many hopeful and late requests of a line may be passed over."""
 _HOPEFUL_FOR_DEADLINES = 0.6
 """Among competing tenants, a request that has waited longer will probably be late."""
-_NEW_SESSION_PLACES = 1
-_FOLLOW_UP_PLACES = 2
-"""In overload, a newcomer is refused once this many wait for each replica."""
 _LONGEST_WAIT_S = 300.0
 """Where no request can be late."""
 _NO_SHARE = Share("")
 _TOO_MANY_HELD = Refusal("too-many-waiting", retry_after_s=10.0)
 _WAKE_TIMEOUT = Refusal("wake-timeout", retry_after_s=10.0)
-_by_deadline = attrgetter("matched.arrived_at")
-
-
-@dataclass(slots=True, eq=False)
-class Waiting:
-    """A request's place in the queue. Unless cancelled, `Router.release` returns it once."""
-
-    matched: MatchedRequest
-    share: Share
-    sheddable: bool = True
-    """False if even an idle replica would miss, so that a retry would not help."""
-    counted_late: bool = False
-    was_held: bool = False
-    """It has waited for a replica to start."""
-
-
-@dataclass(slots=True)
-class _Line:
-    """The waiting requests of one tenant and priority. The queue drops it once it is empty."""
-
-    hopeful: list[Waiting] = field(default_factory=list)
-    late: list[Waiting] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.hopeful) + len(self.late)
-
-
-Outcomes = Iterator[tuple[Waiting, Replica | Refusal]]
 
 
 class Queue:
@@ -100,25 +64,26 @@ class Queue:
         self.wake_timeout_s: float | None = None
         """Set while the model is asleep."""
         self.too_long = LongPrompts[Waiting]()
-        self._lines: dict[Share, _Line] = {}
-        self._in_lines = 0
+        self._lines = Lines()
+        self._shedding = Shedding(context, overload, self._lines)
         self._deferred: list[Waiting] = []
         self._pushed_out: dict[Waiting, Refusal] = {}
         self._held_up: Share | None = None
-        self._first_try_refused_at = -inf
         self._serve_at = self._serve_late_at = self._sweep_at = -inf
 
     def __len__(self) -> int:
-        return self._in_lines + len(self._deferred) + len(self._pushed_out) + len(self.too_long)
+        return (
+            self._lines.waiting + len(self._deferred) + len(self._pushed_out) + len(self.too_long)
+        )
 
     @property
     def held(self) -> int:
-        return 0 if self.wake_timeout_s is None else self._in_lines
+        return 0 if self.wake_timeout_s is None else self._lines.waiting
 
     @property
     def held_up(self) -> Share | None:
         """Whose turn it is, if they have found no room."""
-        return self._held_up if self._held_up in self._lines else None
+        return self._held_up if self._held_up in self._lines.by_share else None
 
     def set_asleep(self, wake_timeout_s: float | None, now: float) -> None:
         changes = (wake_timeout_s is None) != (self.wake_timeout_s is None)
@@ -149,14 +114,14 @@ class Queue:
         if defer and not competing and len(self) < MAX_WAITING:
             self._deferred.append(waiting := Waiting(matched, share))
             return waiting
-        must_join = competing and (defer or bool(self._lines))
+        must_join = competing and (defer or self._lines.waiting > 0)
         return self._admit(matched, share, replicas, now, competing, must_join)
 
     def release(self, now: float) -> Outcomes:
         """Lazy: each placement must be counted as load, and charged, before the next is drawn."""
         while self._pushed_out:
             yield self._pushed_out.popitem()
-        if len(self._lines) - (_NO_SHARE in self._lines) > 1:
+        if len(self._lines.by_share) - (_NO_SHARE in self._lines.by_share) > 1:
             self._accounts.collided(now)
         competing = self._accounts.are_competing(now, self._guards_targets())
         deadline_s = min(self._context.deadline_s, 2.0)
@@ -164,7 +129,7 @@ class Queue:
             self._sweep_at = now + deadline_s / 20
             self._overload.update(self._context.patience_s, now)
             yield from self._recall_long_prompts(now)
-            for line in list(self._lines.values()):
+            for line in list(self._lines.by_share.values()):
                 yield from self._sweep(line, now, competing)
         if now >= self._serve_at and self.wake_timeout_s is None:
             self._serve_at = now + deadline_s / (200 if competing else 50)
@@ -182,18 +147,16 @@ class Queue:
         if waiting in self._deferred:
             self._deferred.remove(waiting)
         elif not (self._pushed_out.pop(waiting, None) or self.too_long.discard(waiting)):
-            self._remove(waiting)
+            self._lines.remove(waiting)
 
     def clear(self) -> list[Waiting]:
-        everyone = [each for line in self._lines.values() for each in line.late + line.hopeful]
-        everyone += self._deferred
-        self._lines, self._deferred, self._in_lines = {}, [], 0
+        everyone, self._deferred = self._lines.clear() + self._deferred, []
         return everyone
 
     def _start_again(self, waiting: Waiting, now: float) -> None:
         waiting.matched.arrived_at = now
         waiting.was_held = True
-        self._insert(waiting)
+        self._lines.insert(waiting)
 
     def _recall_long_prompts(self, now: float) -> Outcomes:
         leaving = self.too_long.leaving(lambda it: bool(self._candidates(it.matched, now)), now)
@@ -224,9 +187,8 @@ class Queue:
     ) -> Replica | Waiting | Refusal:
         if not replicas:
             return NO_BACKEND
-        if self._overload.active and not competing and self._turns_away(matched, now):
-            self._overload.late += 1
-            return self._overloaded()
+        if refusal := self._shedding.on_arrival(matched, now, competing):
+            return refusal
         forecast = None
         if not (must_join or self._is_preceded(share, now)):
             if not competing:
@@ -238,35 +200,15 @@ class Queue:
         waiting = waiting or Waiting(matched, share)
         waiting.sheddable = self._room.slo.within_reach(matched, replicas)
         if forecast and not waiting.sheddable:
-            if self._in_lines >= MAX_WAITING or not self._room.targets_in_reach(now):
+            if self._lines.waiting >= MAX_WAITING or not self._room.targets_in_reach(now):
                 return forecast.replica
             return self._join(waiting, is_late=True)
         return self._join(waiting)
 
-    def _turns_away(self, matched: MatchedRequest, now: float) -> bool:
-        """In overload. Any test of its own cost would leave all the refusals to long prompts."""
-        request, replicas = matched.request, len(self._context.replicas_by_slot)
-        if request.prefilled:
-            return False
-        if matched.is_follow_up:
-            return self._in_lines >= _FOLLOW_UP_PLACES * replicas
-        is_full = self._in_lines >= _NEW_SESSION_PLACES * replicas
-        if request.is_retry:
-            # It is late already, so it must not take the place of one that can be in time.
-            return is_full or now < self._first_try_refused_at + self._context.deadline_s
-        if is_full:
-            self._first_try_refused_at = now
-        return is_full
-
-    def _is_surplus(self, waiting: Waiting) -> bool:
-        """Overload begins with a line that is far longer than it lets one grow."""
-        places = _FOLLOW_UP_PLACES + (2 if waiting.matched.is_follow_up else 1)
-        return self._in_lines > places * len(self._context.replicas_by_slot)
-
     def _is_preceded(self, share: Share, now: float) -> bool:
         """By another line, here or at another gateway. It may overtake its own."""
         rank = self._accounts.rank
-        others = self._lines and [other for other in self._lines if other != share]
+        others = [other for other in self._lines.by_share if other != share]
         if others and min(rank(other, now) for other in others) < rank(share, now):
             return True
         return self._accounts.gives_way(share, now)
@@ -280,24 +222,20 @@ class Queue:
         return replica
 
     def _join(self, waiting: Waiting, is_late: bool = False) -> Waiting | Refusal:
-        """A full queue pushes out the newest request of the last and most crowded line."""
         is_asleep = self.wake_timeout_s is not None
-        if self._in_lines >= (MAX_HELD if is_asleep else MAX_WAITING):
-            refusal = _TOO_MANY_HELD if is_asleep else self._overloaded()
+        if self._lines.waiting >= (MAX_HELD if is_asleep else MAX_WAITING):
+            refusal = _TOO_MANY_HELD if is_asleep else self._shedding.refusal()
             self._overload.late += not is_asleep
-            last = max(self._lines, key=self._crowding)
-            if self._crowding(last) <= self._crowding(waiting.share):
+            if not (newest := self._lines.push_out_for(waiting)):
                 return refusal
-            newest = (self._lines[last].hopeful or self._lines[last].late)[-1]
-            self._remove(newest)
             self._pushed_out[newest] = refusal
-        self._insert(waiting, is_late)
+        self._lines.insert(waiting, is_late)
         return waiting
 
     def _serve(self, now: float, competing: bool) -> Outcomes:
         turns = [
             (self._accounts.rank(share, now), number, share, self._offer(line, now, competing))
-            for number, (share, line) in enumerate(self._lines.items())
+            for number, (share, line) in enumerate(self._lines.by_share.items())
         ]
         heapq.heapify(turns)
         self._held_up = None
@@ -310,10 +248,10 @@ class Queue:
                 self._held_up = share
                 return
             yield outcome
-            if share in self._lines:
+            if share in self._lines.by_share:
                 heapq.heappush(turns, (self._accounts.rank(share, now), number, share, outcomes))
 
-    def _offer(self, line: _Line, now: float, competing: bool) -> Outcomes:
+    def _offer(self, line: Line, now: float, competing: bool) -> Outcomes:
         """The requests of one line that can leave now."""
         for part, looks in zip((line.hopeful, line.late), _FRUITLESS_LOOKS[competing], strict=True):
             if part is line.late and not competing:
@@ -322,7 +260,7 @@ class Queue:
                 self._serve_late_at = now + min(self._context.deadline_s, 2.0) / 10
             for waiting in part.copy():
                 if outcome := self._look_at(waiting, now, competing, part is line.late):
-                    self._remove(waiting)
+                    self._lines.remove(waiting)
                     yield waiting, outcome
                 elif waiting in part and not (looks := looks - 1):
                     break
@@ -335,103 +273,49 @@ class Queue:
             return NO_BACKEND
         if not self._may_wait(matched, competing) or (waiting.was_held and not competing):
             return self.policy.choose(matched, replicas, now)
-        if competing and self._overtakes_a_session(waiting):
-            return self._overloaded()
+        if refusal := self._shedding.on_turn(waiting, competing):
+            return refusal
         if competing:
             return self._spare_room(matched, waiting.share, replicas, now)
         forecast, has_room = self._room.alone(matched, replicas, now, is_late)
         if has_room:
             return forecast.replica
         if forecast.own_miss >= 1 and not is_late:
-            self._demote(waiting)
-            return self._count_late(waiting, competing)
+            self._lines.demote(waiting)
+            return self._shedding.on_late(waiting, competing)
         return None
 
-    def _sweep(self, line: _Line, now: float, competing: bool) -> Outcomes:
+    def _sweep(self, line: Line, now: float, competing: bool) -> Outcomes:
         """Deals with those whose time has run out, room or no room."""
         deadline_s = self._context.deadline_s
         if self.wake_timeout_s is not None:
-            yield from self._time_out(line, now - self.wake_timeout_s, _WAKE_TIMEOUT)
+            yield from self._lines.time_out(line, now - self.wake_timeout_s, _WAKE_TIMEOUT)
             return
         # Speeds that are not learned yet are good enough to wait on, but not to shed by.
         can_judge = self._context.has_target and self._calibration.learned
         if not can_judge or (competing and not self._room.targets_in_reach(now)):
-            yield from self._time_out(line, now - _LONGEST_WAIT_S, self._overloaded())
+            yield from self._lines.time_out(line, now - _LONGEST_WAIT_S, self._shedding.refusal())
             return
         hopeful_since = now - deadline_s * (_HOPEFUL_FOR_DEADLINES if competing else 1.0)
         while line.hopeful and line.hopeful[0].matched.arrived_at < hopeful_since:
-            self._demote(line.hopeful[0])
+            self._lines.demote(line.hopeful[0])
         for waiting in line.late.copy():
             if (waited_s := now - waiting.matched.arrived_at) <= deadline_s:
                 return
-            outcome: Replica | Refusal | None = self._count_late(waiting, competing)
+            outcome: Replica | Refusal | None = self._shedding.on_late(waiting, competing)
             if not outcome and waited_s > self._context.patience_s:
                 outcome = self._expire(waiting, now, competing)
             if outcome:
-                self._remove(waiting)
+                self._lines.remove(waiting)
                 yield waiting, outcome
 
-    def _time_out(self, line: _Line, arrived_before: float, refusal: Refusal) -> Outcomes:
-        while (
-            line and (oldest := (line.late or line.hopeful)[0]).matched.arrived_at < arrived_before
-        ):
-            self._remove(oldest)
-            yield oldest, refusal
-
-    def _count_late(self, waiting: Waiting, competing: bool) -> Refusal | None:
-        if not waiting.sheddable:
-            return None
-        self._overload.late += not waiting.counted_late
-        waiting.counted_late = True
-        if self._overload.active and (competing or self._is_surplus(waiting)):
-            return self._overloaded()
-        return None
-
-    def _overtakes_a_session(self, waiting: Waiting) -> bool:
-        """In overload, a tenant starts no session while a turn of another of its own waits."""
-        if waiting.matched.is_follow_up or not self._overload.active:
-            return False
-        line = self._lines[waiting.share]
-        return any(each.matched.is_follow_up for each in line.late + line.hopeful)
-
     def _expire(self, waiting: Waiting, now: float, competing: bool) -> Replica | Refusal:
-        """Among competing tenants nothing is spared, or huge prompts would get round the order."""
         replicas = self._candidates(waiting.matched, now)
         if replicas and not competing:
             # It may have spent its time elsewhere, as on a prefill pod, while there is room here.
             forecast, has_room = self._room.alone(waiting.matched, replicas, now, is_late=True)
             if has_room:
                 return forecast.replica
-        if competing and self._overload.many_are_late():
-            self._overload.active = True
-            return self._overloaded()
-        if waiting.sheddable and self._overload.far_too_many_are_late(self._context.sizes.budget):
-            self._overload.active = True
-            if self._is_surplus(waiting):
-                return self._overloaded()
+        if refusal := self._shedding.on_expiry(waiting, competing):
+            return refusal
         return self.policy.choose(waiting.matched, replicas, now) if replicas else NO_BACKEND
-
-    def _overloaded(self) -> Refusal:
-        return Refusal("overloaded", retry_after_s=min(self._context.patience_s / 2, 30.0))
-
-    def _crowding(self, share: Share) -> Rank:
-        return share.order, len(self._lines.get(share, ())) / share.weight
-
-    def _insert(self, waiting: Waiting, is_late: bool = False) -> None:
-        line = self._lines.setdefault(waiting.share, _Line())
-        insort(line.late if is_late else line.hopeful, waiting, key=_by_deadline)
-        self._in_lines += 1
-
-    def _demote(self, waiting: Waiting) -> None:
-        line = self._lines[waiting.share]
-        line.hopeful.remove(waiting)
-        insort(line.late, waiting, key=_by_deadline)
-
-    def _remove(self, waiting: Waiting) -> None:
-        line = self._lines.get(waiting.share)
-        for part in (line.hopeful, line.late) if line else ():
-            if waiting in part:
-                part.remove(waiting)
-                self._in_lines -= 1
-        if not line:
-            self._lines.pop(waiting.share, None)
