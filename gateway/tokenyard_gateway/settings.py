@@ -25,6 +25,10 @@ class Settings:
     """Behind cache salts and response ids. Without it, one is made and kept in `state_dir`."""
     state_dir: Path | None = None
     """For what must outlive a gateway: usage, and the secret above."""
+    files_url: str | None = None
+    """A folder or a bucket, for batches and their files. With none, there are no batches."""
+    files_limit_bytes: int = 10 * 1024 * MIB
+    """What one tenant may keep there."""
 
     policy: str | None = None
     """For models that name none, like the two targets below."""

@@ -40,7 +40,7 @@ def list_bucket(
     scheme, _, location = url.rstrip("/").partition("://")
     bucket, _, path = location.partition("/")
     with _translated(url):
-        store = _connect(f"{scheme}://{bucket}", variables)
+        store = connect(f"{scheme}://{bucket}", variables)
         folder, named = path, None
         if not (found := _list_folder(store, path)):
             if not path:
@@ -59,7 +59,8 @@ def list_bucket(
     return files, named
 
 
-def _connect(bucket_url: str, variables: Mapping[str, str] | None) -> ObjectStore:
+def connect(bucket_url: str, variables: Mapping[str, str] | None = None) -> ObjectStore:
+    """Without `variables`, as this process's environment says. Raises FetchError."""
     options: Any = {"timeout": timedelta(minutes=5), "connect_timeout": timedelta(seconds=10)}
     _trim_settings()
     if bundle := os.environ.get("AWS_CA_BUNDLE"):

@@ -1,6 +1,7 @@
 """Everything that is recorded of a request: metrics, demand, usage, quota, log and trace."""
 
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -28,12 +29,16 @@ _UNCOUNTED_TOKENS = 256
 _SURELY_UNSEEN = 2
 """An estimate replaces a stream's own count only if it is this many times as much."""
 
+Charge = Callable[[Outcome, Usage | None], None]
+"""Takes what a model's turn used, for a caller that bills it only once the answer is stored."""
+
 
 class Account(Struct):
     """One open request. Only the `Accountant` writes to it, from `open` to `close`."""
 
     request_id: str
     span: "Span | None"
+    charge: Charge | None = None
     records: list[RequestRecord] = []
     """One for each model that was tried."""
     reservation: Reservation | None = None
@@ -48,10 +53,10 @@ class Accountant:
         self._usage = usage
         self._log = log
 
-    def open(self, endpoint: Endpoint, http: HttpRequest) -> Account:
+    def open(self, endpoint: Endpoint, http: HttpRequest, charge: Charge | None) -> Account:
         tracing = self._log.tracing
         span = tracing.begin(endpoint.name, http.headers) if tracing else None
-        return Account(http.id.decode(), span)
+        return Account(http.id.decode(), span, charge)
 
     async def reserve(
         self, account: Account, request: InferenceRequest, quota: Quota, sink: Sink
@@ -79,7 +84,10 @@ class Accountant:
                 met_slo = _record_latency(request, outcome)
             if outcome.pod is not None and outcome.state is not State.FELL_BACK:
                 billed, cost = _billed_usage(request, outcome), outcome.attempts.cost
-                self._usage.record(request.caller.name, destination.name, billed, cost)
+                if account.charge is None:
+                    self._usage.record(request.caller.name, destination.name, billed, cost)
+                else:
+                    account.charge(outcome, billed)
                 if account.reservation:
                     account.used_tokens = _charge(account.reservation, request, outcome, billed)
         account.records.append(_as_record(account.request_id, request, outcome, met_slo))

@@ -7,7 +7,7 @@ from tokenyard_gateway.fleet.registry import Catalogue
 from tokenyard_gateway.protocol.endpoints import STORED_RESPONSE, Api, Endpoint
 from tokenyard_gateway.protocol.media_urls import check_hosts
 from tokenyard_gateway.protocol.request import InferenceRequest, parse_request
-from tokenyard_gateway.proxy.accounting import Account, Accountant
+from tokenyard_gateway.proxy.accounting import Account, Accountant, Charge
 from tokenyard_gateway.proxy.exchange import Exchange
 from tokenyard_gateway.proxy.keep_alive import KeptAliveSink, OpenStreams
 from tokenyard_gateway.proxy.lifecycle import Destination, Outcome, State
@@ -41,9 +41,10 @@ class Dispatcher:
         sink: Sink,
         caller: Caller,
         tier: ServiceTier = ServiceTier.ONLINE,
+        charge: Charge | None = None,
     ) -> None:
         """Ends the sink, or raises `GatewayError` if no model's turn could end it."""
-        account = self._accountant.open(endpoint, http)
+        account = self._accountant.open(endpoint, http, charge)
         request = stream = None
         try:
             request = parse_request(endpoint, http, caller, self._clock(), tier)

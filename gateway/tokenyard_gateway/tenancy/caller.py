@@ -23,6 +23,8 @@ class Caller:
     quota: Quota | None = None
     cache_salt: str = field(default="", repr=False)
     signing_key: str = field(default="", repr=False)
+    identity: str = ""
+    """Whose stored files it sees. Unlike its name, no later Tenant has it."""
 
     @property
     def name(self) -> str:
@@ -66,6 +68,7 @@ def caller_for(tenant: Tenant, secret: str, quota: Quota | None) -> Caller:
         quota=quota,
         cache_salt=_derived(secret, f"cache/{cache}".encode()),
         signing_key=_derived(secret, f"responses/{identity}".encode()),
+        identity=identity,
     )
 
 

@@ -48,6 +48,15 @@ class Directory:
         tenant = cast(Tenant, holder)
         return self._callers.get(tenant.metadata.name) or self._new_caller(tenant)
 
+    def named(self, name: str) -> Caller | None:
+        """For work that outlasts the request that asked for it."""
+        if self._tenants is None:
+            return None
+        if name == UNRESTRICTED.name:
+            return UNRESTRICTED if self.has_tenants else SOLE_CALLER
+        tenant = self._tenants.get(name)
+        return self._callers.get(name) or self._new_caller(tenant) if tenant else None
+
     def update(self, tenants: Sequence[Tenant]) -> None:
         """Only a Tenant that is a new object costs time, since there may be thousands."""
         before = self._tenants or {}

@@ -105,6 +105,19 @@ class UsageRecorder:
         if cost is not None:
             used.cost = (used.cost or 0.0) + cost
 
+    def show(self, tenant: str, model: str, used: Used) -> None:
+        """In this gateway's metrics alone, for usage that `restate` bills."""
+        self._retired.setdefault((tenant, model), Used()).add(used)
+
+    async def restate(self, rows: Sequence[Row]) -> None:
+        """The totals so far of a run that is no gateway's. Repeating them bills nothing more.
+
+        Raises StoreError unless they now outlive this gateway.
+        """
+        await self._ledger.merge(rows)
+        if self.replicator:
+            await self.replicator.share(rows)
+
     def limited(self, tenant: str) -> None:
         self.times_limited[tenant] = self.times_limited.get(tenant, 0) + 1
 

@@ -53,6 +53,10 @@ class Replicator:
             if not (self._peers and await self._peers.give(rows)):
                 raise
 
+    async def share(self, rows: Sequence[Row]) -> None:
+        """Those of which Redis may have a newer copy. Raises StoreError."""
+        await self._redis.merge(rows)
+
     async def adopt(self, rows: Sequence[Row]) -> None:
         """Another gateway's. Raises StoreError."""
         await self._ledger.merge(rows)

@@ -45,7 +45,7 @@ class Used(Struct, array_like=True, gc=False):
 
 
 Row = tuple[str, Key, Used]
-"""Begins with the run of a gateway that counted it."""
+"""Begins with the run of a gateway, or the batch, that counted it."""
 
 as_lines = json.Encoder().encode_lines
 from_lines = json.Decoder(Row).decode_lines

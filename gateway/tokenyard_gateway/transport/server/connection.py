@@ -1,7 +1,7 @@
 """One client's connection. It is in one of four states:
 
     idle        between requests
-    receiving   from a request's first byte to its last
+    receiving   from a request's first byte to its last; an upload's handler already runs
     answering   until the reply ends; a pipelined request is ignored, and the connection closed
     discarding  after a refusal in mid-request; closing on unread data would lose the refusal
 
@@ -16,12 +16,13 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from math import inf
-from typing import cast
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 import httptools
 
 from tokenyard_gateway.errors import GatewayError, bad_request
+from tokenyard_gateway.transport.server.body_stream import BodyStream
 from tokenyard_gateway.transport.server.connection_slots import ConnectionSlots
 from tokenyard_gateway.transport.server.content_encoding import encoding_of
 from tokenyard_gateway.transport.server.half_close import HalfCloseWatch
@@ -35,6 +36,12 @@ _DISCARD_S = 5.0
 _KEEP_ALIVE_S = 620.0
 _CLOSE = b"connection: close\r\n"
 _CLIENT_REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
+
+
+class _Upload(NamedTuple):
+    stream: BodyStream
+    reply: HttpReply
+    task: asyncio.Task[None]
 
 
 class ClientConnection(asyncio.Protocol):
@@ -66,6 +73,7 @@ class ClientConnection(asyncio.Protocol):
         self._body = io.BytesIO()
         self._body_bytes = self._head_bytes = self._unsent_bytes = 0
         self._answering: asyncio.Task[None] | None = None
+        self._upload: _Upload | None = None
 
     def general_headers(self) -> bytes:
         site = self._site
@@ -123,6 +131,23 @@ class ClientConnection(asyncio.Protocol):
         self._memory.add(self._tenant, -self._body_bytes)
         self._body = io.BytesIO()
         self._body_bytes = 0
+        if upload := self._upload:
+            self._end_upload(upload)
+            upload.task.cancel()
+
+    def _set_reading(self, is_reading: bool) -> None:
+        """A client that waits for its upload's handler has not stalled."""
+        self.deadline = self._loop.time() + self._site.body_stall_s if is_reading else inf
+        if is_reading:
+            self.transport.resume_reading()
+        else:
+            self.transport.pause_reading()
+
+    def _end_upload(self, upload: _Upload) -> None:
+        self._upload = None
+        upload.stream.end()
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
 
     # asyncio's callbacks
 
@@ -231,25 +256,38 @@ class ClientConnection(asyncio.Protocol):
             self._slots.claim(self, self._tenant)
         if b"content-encoding" in headers:
             request.encoding = encoding_of(headers[b"content-encoding"])
-        if int(headers.get(b"content-length", 0)) > self._memory.max_body_bytes:
+        if (stream := request.stream) is not None:
+            if int(headers.get(b"content-length", 0)) > stream.limit_bytes:
+                raise stream.too_large()
+            request.memory, stream.set_reading = self._memory, self._set_reading
+            reply = HttpReply(self, request)
+            self._upload = _Upload(stream, reply, self._site.start(request, reply))
+        elif int(headers.get(b"content-length", 0)) > self._memory.max_body_bytes:
             raise self._memory.too_large()
         self.deadline = self._loop.time() + self._site.body_stall_s
         if b"expect" in headers and self.chunked:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
+        self._progressed = True
+        if self._upload is not None:
+            self._upload.stream.feed(part)
+            return
         size = len(part)
         if self._body_bytes + size > self._memory.max_body_bytes:
             raise self._memory.too_large()
         self._memory.hold(self._tenant, size)
         self._body_bytes += size
         self._body.write(part)
-        self._progressed = True
         self.deadline = self._loop.time() + self._site.body_stall_s
 
     def on_message_complete(self) -> None:
         request, self._request = self._request, None
-        if request is not None:
+        if (upload := self._upload) is not None:
+            self._end_upload(upload)
+            self._receiving, self.deadline = False, inf
+            self._reply, self._answering = upload.reply, upload.task
+        elif request is not None:
             # `getvalue` hands over its buffer, where joining parts would hold the body twice.
             request.body = self._body.getvalue()
             request.memory = self._memory

@@ -30,7 +30,7 @@ class Cors:
             message = f"Pages from '{origin}' may not call this gateway. See --cors-origin."
             raise GatewayError(403, "origin_not_allowed", message)
         headers = [
-            (b"access-control-allow-methods", b"GET, HEAD, POST"),
+            (b"access-control-allow-methods", b"GET, HEAD, POST, DELETE"),
             (b"access-control-max-age", b"7200"),
         ]
         # Each SDK adds headers of its own, and a wildcard would not cover `authorization`.

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.transport.server.body_memory import BodyMemory
+from tokenyard_gateway.transport.server.body_stream import BodyStream
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -51,6 +52,8 @@ class HttpRequest:
     """Cleared by its site's screen if anyone may send it."""
     encoding: str | None = None
     """How its body was compressed. A handler gets it unpacked."""
+    stream: BodyStream | None = None
+    """Set by its site's screen, in place of `body`. The handler reads it all before it answers."""
 
     @property
     def announces_body(self) -> bool:

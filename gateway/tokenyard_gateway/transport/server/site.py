@@ -56,8 +56,12 @@ class Site:
                 await unpack(request, request.encoding, self.memory)
             await self.handle(request, reply)
         except GatewayError as error:
+            if request.stream:
+                await request.stream.skip()
             self.refuse(reply, error)
         except Exception:
             _log.exception("Request %s failed", request.id.decode())
+            if request.stream:
+                await request.stream.skip()
             if not reply.status:
                 self.refuse(reply, INTERNAL_ERROR)
