@@ -645,6 +645,18 @@ spec:
                     - 128
                     - 256
                     default: 64
+              gpuSharing:
+                type: object
+                description: Shares GPUs with other Models, asleep in host memory while they need the
+                  room. It gets replicas of its own while it is busy. vLLM only.
+                properties:
+                  group:
+                    description: The Models of one namespace that name the same group share GPUs.
+                    type: string
+                    maxLength: 63
+                    pattern: ^(?:[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*)$
+                required:
+                - group
               priorityClassName:
                 type: string
                 description: A PriorityClass. Where a pool is full, a higher priority takes GPUs from
@@ -729,6 +741,43 @@ spec:
               message: kvCache and disaggregation set --kv-transfer-config; remove it
               rule: '!(has(self.kvCache) || has(self.disaggregation)) || !has(self.engine.args) || self.engine.args.all(a,
                 !a.replace(''_'', ''-'').startsWith(''--kv-transfer-config''))'
+            - fieldPath: .gpuSharing
+              message: this engine lacks the sleep by which Models share a GPU; change gpuSharing, or
+                set engine.name to vllm or simulated
+              rule: '!(has(self.gpuSharing)) || self.engine.name in [''vllm'', ''simulated'']'
+            - fieldPath: .parallelism
+              message: Models share single GPUs; remove parallelism, or gpuSharing
+              rule: '!has(self.gpuSharing) || !(has(self.parallelism) && (self.parallelism.tensor > 1
+                || self.parallelism.pipeline > 1 || has(self.parallelism.data) && self.parallelism.data
+                > 1))'
+            - fieldPath: .disaggregation
+              message: an engine that transfers KV cannot sleep; remove disaggregation, or gpuSharing
+              rule: '!has(self.gpuSharing) || !(has(self.disaggregation))'
+            - fieldPath: .kvCache
+              message: sleeping Models take the host memory that the KV cache would; remove kvCache, or
+                gpuSharing
+              rule: '!has(self.gpuSharing) || !(has(self.kvCache))'
+            - fieldPath: .adapters
+              message: a shared pod has no sidecar to load adapters; remove adapters, or gpuSharing
+              rule: '!has(self.gpuSharing) || !(has(self.adapters))'
+            - fieldPath: .routing.kvEvents
+              message: a shared pod publishes no KV events; remove routing.kvEvents, or gpuSharing
+              rule: '!has(self.gpuSharing) || !(self.routing.kvEvents)'
+            - fieldPath: .storedResponses
+              message: stored responses would be lost whenever the Model moves; remove storedResponses,
+                or gpuSharing
+              rule: '!has(self.gpuSharing) || !(self.storedResponses)'
+            - fieldPath: .replicas
+              message: a Model that shares GPUs gets replicas by its demand; remove replicas, or gpuSharing
+              rule: '!has(self.gpuSharing) || !(has(self.replicas))'
+            - fieldPath: .scaling.policy
+              message: a Model that shares GPUs is scaled by the slo policy; remove scaling.policy, or
+                gpuSharing
+              rule: '!has(self.gpuSharing) || !(has(self.scaling.policy) && self.scaling.policy != ''slo'')'
+            - fieldPath: .scaling.minReplicas
+              message: a quiet Model has one place on a shared GPU, which counts as one replica; remove
+                scaling.minReplicas, or gpuSharing
+              rule: '!has(self.gpuSharing) || !(self.scaling.minReplicas > 1)'
           status:
             type: object
             properties:

@@ -48,6 +48,19 @@ class Contention:
 
 
 @dataclass(frozen=True, slots=True)
+class Place:
+    """A model's engine on a host. A host runs for as long as any model has a place on it."""
+
+    host: str
+    """Unique in its group, and never that of a host which is still terminating: `h100-0`."""
+    pool: str
+    memory_share: float
+    """Of the GPU, while it is awake. It stays the same for as long as the place does."""
+    is_leaving: bool = False
+    """It serves only until its successor does."""
+
+
+@dataclass(frozen=True, slots=True)
 class Decision:
     replicas: Mapping[str, int]
     """To apply now, by offering. Those without a replica are left out."""
@@ -61,8 +74,10 @@ class Decision:
     longest_context_tokens: int = 0
     """Of the replicas that run, or would be started for a long prompt. 0 if none is known."""
     contention: Contention = Contention()
+    places: Sequence[Place] = ()
+    """On shared GPUs, beside `replicas`. While it moves, it has the old place and the new."""
 
     @property
     def is_idle(self) -> bool:
         """It has no replica, and wants none."""
-        return not (self.replicas or self.shortfall or self.contention.awaits)
+        return not (self.replicas or self.places or self.shortfall or self.contention.awaits)

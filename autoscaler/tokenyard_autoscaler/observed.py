@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from tokenyard_core.offerings import Offering, Shape
+from tokenyard_core.offerings.footprints import Footprint
 from tokenyard_core.wire.demand import ModelDemand
 
 Value = TypeVar("Value")
@@ -47,6 +48,8 @@ class Pool:
     """Of one GPU. A pool that does not say is outside the power budget."""
     quotas: tuple[Quota, ...] = ()
     is_spot: bool = False
+    host_bytes: float | None = None
+    """The host memory that comes with one GPU, if that is known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +120,34 @@ class Pod:
 
 
 @dataclass(frozen=True, slots=True)
+class Sharing:
+    group: str
+    """Any key. Models with the same one may be in one pod, so they are of one namespace."""
+    footprints: Mapping[str, Footprint]
+    """By pool, for those in which one GPU holds it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """A pod with one GPU, which the Models of a group share."""
+
+    group: str
+    name: str
+    """As in `Place.host`."""
+    pool: str
+    created_at: float = 0.0
+    guests: Mapping[str, float] = field(default_factory=dict)
+    """The memory share of each model that it has been told to run."""
+    serving: Collection[str] = ()
+    """Those of them that have started, and are now awake or asleep."""
+    unschedulable: bool = False
+    """No node has room for it, or it keeps crashing."""
+    is_leaving: bool = False
+    """It must leave its node, once its models serve elsewhere."""
+    is_terminating: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class ModelObservation:
     name: str
     """Any unique key. States and decisions go by it."""
@@ -137,6 +168,8 @@ class ModelObservation:
     standing: Standing = Standing()
     draining_gpus: Mapping[str, int] = field(default_factory=dict)
     """By pool: those that its terminating pods still hold."""
+    sharing: Sharing | None = None
+    """Set if it may live on hosts. `placed` and `pods` are still only of its own replicas."""
 
     @property
     def reports(self) -> list[ModelDemand]:
@@ -164,3 +197,4 @@ class Observed:
     """Oldest first."""
     pools: Sequence[Pool]
     power_budget_w: float | None = None
+    hosts: Sequence[Host] = ()

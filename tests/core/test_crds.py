@@ -35,6 +35,7 @@ GOOD_MODELS = [
     "{engine: {name: sglang}, adapters: {}, disaggregation: {prefill: {replicas: 2}}}",
     "parallelism: {tensor: 8, pipeline: 2, nodes: 2, backend: native}",
     "parallelism: {tensor: 16, nodes: 2}",
+    "{gpuSharing: {group: small}, parallelism: {}, scaling: {policy: slo, minReplicas: 0}}",
     "{source: hf://org/name/q4/model.gguf, engine: {name: llamacpp}}",
     "{source: /a@b/model.gguf, engine: {name: llamacpp}, parallelism: {pipeline: 2}}",
     "{servedName: 'meta-llama/Llama-3.1:latest', sourceSecret: my.token}",
@@ -81,6 +82,24 @@ BAD_MODELS = [
     "{kvCache: {name: shared}, engine: {args: [--kv_transfer_config, '{}']}}",
     "kvCache: {name: shared, hostMemory: 16GB}",
     "disaggregation: {transfer: cache}",
+    "gpuSharing: {}",
+    "gpuSharing: {group: Not a name}",
+    *(
+        f"{{gpuSharing: {{group: small}}, {excluded}}}"
+        for excluded in (
+            "engine: {name: sglang}",
+            "parallelism: {tensor: 2}",
+            "parallelism: {data: 2}",
+            "disaggregation: {}",
+            "kvCache: {name: shared}",
+            "adapters: {}",
+            "routing: {kvEvents: true}",
+            "storedResponses: true",
+            "replicas: 1",
+            "scaling: {policy: fixed}",
+            "scaling: {minReplicas: 2}",
+        )
+    ),
     "disaggregation: {prefill: {replicas: 2, pools: [a, b]}}",
     "adapters: {maxRank: 12}",
     "parallelism: {tensor: 4, nodes: 3}",

@@ -27,6 +27,7 @@ class Feature(Enum):
     KV_CACHE = "the shared KV cache"
     ADAPTERS = "adapters that load while it runs"
     ROLES = "prefill and decode roles"
+    SLEEP = "the sleep by which Models share a GPU"
 
 
 class Dialect:

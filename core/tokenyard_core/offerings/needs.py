@@ -123,10 +123,16 @@ def uses_nixl(spec: ModelSpec) -> bool:
     return spec.disaggregation is not None and spec.disaggregation.transfer == "nixl"
 
 
-def _memory_share(spec: ModelSpec) -> float:
+def stated_memory_share(spec: ModelSpec) -> float | None:
     for flag in ("--gpu-memory-utilization", "--mem-fraction-static"):
         if 0 < (share := _number(last_value(flag, spec.engine.args))) <= 1:
             return share
+    return None
+
+
+def _memory_share(spec: ModelSpec) -> float:
+    if share := stated_memory_share(spec):
+        return share
     if spec.engine.name == "sglang":
         return _SHARE_OF_SGLANG
     return _SHARE_WITH_NIXL if uses_nixl(spec) else 1.0

@@ -17,6 +17,7 @@ from tokenyard_core.specs.replicas import Replicated
 from tokenyard_core.specs.resource import Resource
 from tokenyard_core.specs.schema import (
     Duration,
+    Name,
     ObjectName,
     Quantity,
     Rule,
@@ -121,6 +122,11 @@ class Routing(Spec):
     The events carry prompts' token ids, on ports that ask for no key."""
 
 
+class GPUSharing(Spec):
+    group: Name
+    """The Models of one namespace that name the same group share GPUs."""
+
+
 class ModelSpec(Replicated):
     source: SourceText
     """The weights: `hf://ORG/NAME[@REVISION][/FOLDER or /FILE.gguf]`, `s3://BUCKET/PATH`,
@@ -160,6 +166,9 @@ class ModelSpec(Replicated):
     """Computes long prompts on pods of their own, so that they never stall a stream."""
     adapters: AdapterRoom | None = None
     """Room for Adapters. Unset, the first Adapter turns on the defaults, which rolls the pods."""
+    gpu_sharing: GPUSharing | None = None
+    """Shares GPUs with other Models, asleep in host memory while they need the room. It gets
+    replicas of its own while it is busy. vLLM only."""
     priority_class_name: ObjectName | None = None
     """A PriorityClass. Where a pool is full, a higher priority takes GPUs from a lower one. One in
     `podTemplate` comes first."""
@@ -244,6 +253,8 @@ class Model(Resource):
         """Why, if it does."""
         if Feature.ADAPTERS not in self.engine.features:
             return f"its engine, {self.engine.name}, cannot load adapters while it runs"
+        if self.spec.gpu_sharing:
+            return "it shares its GPU"
         chosen = (self.status or {}).get("offerings", ())
         nodes = [self.spec.split.nodes]
         if not (self.spec.parallelism or self.spec.adapters):

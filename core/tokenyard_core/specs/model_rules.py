@@ -19,6 +19,15 @@ def _needs(feature: Feature, field: str, cel: str, is_asked: Callable[[Any], obj
     )
 
 
+def _unshared(field: str, why: str, cel: str, is_asked: Callable[[Any], object]) -> Rule:
+    return Rule(
+        field,
+        f"{why}; remove {field}, or gpuSharing",
+        f"!has(self.gpuSharing) || !({cel})",
+        lambda spec: not (spec.gpu_sharing and is_asked(spec)),
+    )
+
+
 _SPANS_NODES = "has(self.parallelism) && self.parallelism.nodes > 1"
 _TRANSFER_FLAG = "--kv-transfer-config"
 
@@ -99,5 +108,61 @@ MODEL_RULES = (
             not (it.kv_cache or it.disaggregation)
             or not any(flag_name(each).startswith(_TRANSFER_FLAG) for each in it.engine.args)
         ),
+    ),
+    _needs(Feature.SLEEP, "gpuSharing", "has(self.gpuSharing)", lambda it: it.gpu_sharing),
+    _unshared(
+        "parallelism",
+        "Models share single GPUs",
+        "has(self.parallelism) && (self.parallelism.tensor > 1 || self.parallelism.pipeline > 1 "
+        "|| has(self.parallelism.data) && self.parallelism.data > 1)",
+        lambda it: it.split.gpus > 1,
+    ),
+    _unshared(
+        "disaggregation",
+        "an engine that transfers KV cannot sleep",
+        "has(self.disaggregation)",
+        lambda it: it.disaggregation,
+    ),
+    _unshared(
+        "kvCache",
+        "sleeping Models take the host memory that the KV cache would",
+        "has(self.kvCache)",
+        lambda it: it.kv_cache,
+    ),
+    _unshared(
+        "adapters",
+        "a shared pod has no sidecar to load adapters",
+        "has(self.adapters)",
+        lambda it: it.adapters,
+    ),
+    _unshared(
+        "routing.kvEvents",
+        "a shared pod publishes no KV events",
+        "self.routing.kvEvents",
+        lambda it: it.routing.kv_events,
+    ),
+    _unshared(
+        "storedResponses",
+        "stored responses would be lost whenever the Model moves",
+        "self.storedResponses",
+        lambda it: it.stored_responses,
+    ),
+    _unshared(
+        "replicas",
+        "a Model that shares GPUs gets replicas by its demand",
+        "has(self.replicas)",
+        lambda it: it.replicas is not None,
+    ),
+    _unshared(
+        "scaling.policy",
+        "a Model that shares GPUs is scaled by the slo policy",
+        "has(self.scaling.policy) && self.scaling.policy != 'slo'",
+        lambda it: it.scaling.policy not in (None, "slo"),
+    ),
+    _unshared(
+        "scaling.minReplicas",
+        "a quiet Model has one place on a shared GPU, which counts as one replica",
+        "self.scaling.minReplicas > 1",
+        lambda it: it.scaling.min_replicas > 1,
     ),
 )

@@ -18,6 +18,7 @@ from tokenyard_core.specs.schema import (
     LabelValue,
     Name,
     ObjectName,
+    Quantity,
     Rule,
     Spec,
     matching,
@@ -157,6 +158,9 @@ class GPUPoolSpec(Spec):
     gpus_per_node: int | None = Field(default=None, ge=1, le=64)
     """The GPUs in each node, which is the most that one pod can take. Unset, it is read from the
     pool's nodes."""
+    host_memory_per_gpu: Quantity | None = Field(default=None, alias="hostMemoryPerGPU")
+    """The host memory that a pod may take with each GPU, in which Models that share it sleep.
+    Unset, it is read from the pool's nodes, or else taken to be twice the GPU's."""
     cache_path: (
         Annotated[
             str,

@@ -210,6 +210,12 @@ spec:
                   is read from the pool's nodes.
                 maximum: 64
                 minimum: 1
+              hostMemoryPerGPU:
+                type: string
+                description: The host memory that a pod may take with each GPU, in which Models that share
+                  it sleep. Unset, it is read from the pool's nodes, or else taken to be twice the GPU's.
+                maxLength: 12
+                pattern: ^(?:([1-9][0-9]{0,5}([.][0-9]{1,3})?|0[.][1-9][0-9]{0,2})[MGT]i?)$
               cachePath:
                 type: string
                 description: A folder on each node, in which the pods of a namespace share downloads.
