@@ -27,7 +27,9 @@ class Candidates:
     """Make a new one whenever the fleet changes."""
 
     def __init__(self, replicas: Iterable[Replica]) -> None:
-        self.available = [replica for replica in replicas if replica.available]
+        available = [replica for replica in replicas if replica.available]
+        self.available = [each for each in available if not each.info.is_leaving] or available
+        self._shares_gpus = any(replica.info.is_shared for replica in self.available)
         contexts = {replica: replica.info.context_tokens or inf for replica in self.available}
         self._longest_context_tokens = max(contexts.values(), default=inf)
         self._by_context = [
@@ -43,13 +45,15 @@ class Candidates:
     def of(
         self, matched: MatchedRequest, exclude: Collection[str], weighs_loads: bool
     ) -> list[Replica]:
-        """Under a policy that cannot weigh an adapter's load, one is loaded only if it must be."""
+        """Under a policy that cannot weigh a wake or an adapter's load, each is a last resort."""
         if (hosts := matched.request.hosts) is not None:
             exclude = {*exclude, *(it.name for it in self.available if it.name not in hosts)}
         is_plain = len(self._by_context) == 1 and not exclude
         replicas = self.available if is_plain else self._fitting(matched, exclude)
         if least := matched.request.least_context_tokens:
             replicas = [each for each in replicas if (each.info.context_tokens or inf) >= least]
+        if not weighs_loads and self._shares_gpus:
+            replicas = [replica for replica in replicas if not replica.wake_s] or replicas
         if (adapter := matched.request.adapter) is None:
             return replicas
         replicas = [replica for replica in replicas if replica.info.adapters_per_batch]

@@ -175,6 +175,26 @@ class Router:
         if replica := self._replicas.get(name):
             replica.adapters.report(loaded, load_s)
 
+    def report_wake(self, name: str, wake_s: float) -> None:
+        """Take a host's word for how long a request would wait for a wake: 0 while it is awake."""
+        if replica := self._replicas.get(name):
+            if wake_s and not replica.wake_s:
+                replica.cache.clear()
+            replica.wake_s = wake_s
+
+    def woke(self, sent: InFlightRequest, now: float) -> None:
+        """A request has waited for its replica to wake, and is sent only now.
+
+        It is placed afresh, so that the wait is neither learned as slowness nor charged as work.
+        """
+        replica = sent.replica
+        sent.late = sent.late or now - sent.placed_at > self._context.slo_ttft_s
+        replica.remove(sent, now)
+        sent.lead_s, sent.work_ahead, sent.odometer = 0.0, None, None
+        self._calibration.watch(sent, now)
+        replica.place(sent, now)
+        replica.remember(sent.request.blocks)
+
     def prefill_token_s(self, name: str) -> float:
         return replica.speed.model.prefill_token_s if (replica := self._replicas.get(name)) else 0.0
 

@@ -77,6 +77,10 @@ class ReplicaInfo:
     kv_capacity_tokens: int | None = None
     """An estimate, used until the engine's metrics give the true size."""
     adapters_per_batch: int = 0
+    is_shared: bool = False
+    """Other models' engines use its GPU too, so its speed says nothing of its offering's."""
+    is_leaving: bool = False
+    """It is chosen only while no other is available."""
 
 
 @dataclass(slots=True)

@@ -43,7 +43,9 @@ def _teaches(request: RoutingRequest) -> bool:
 
 
 def _fit_key(info: ReplicaInfo) -> Hashable:
-    return info.name if info.offering is None else (info.offering, info.accelerator)
+    return (
+        info.name if info.offering is None or info.is_shared else (info.offering, info.accelerator)
+    )
 
 
 class Calibration:

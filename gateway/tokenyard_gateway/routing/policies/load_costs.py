@@ -1,4 +1,4 @@
-"""What a request must wait to have loaded on a replica: KV from elsewhere, and its adapter."""
+"""What a request must wait to have loaded on a replica: weights, KV from elsewhere, an adapter."""
 
 from tokenyard_gateway.routing.policies.base import MatchedRequest, RoutingContext
 from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
@@ -42,7 +42,9 @@ def as_sent(
     request, prompt, link = matched.request, matched.prompt_tokens, replica.link
     local = prompt * matched.cached_share(replica)
     if not (link or request.prefilled or request.adapter):
-        return InFlightRequest(request, replica, prompt, local)
+        sent = InFlightRequest(request, replica, prompt, local)
+        sent.lead_s = replica.wake_s
+        return sent
     fetched, lead_s = fetch(matched, replica, context, now)
     sent = InFlightRequest(request, replica, prompt, local + fetched)
     sent.local_tokens, sent.lead_s = local, lead_s

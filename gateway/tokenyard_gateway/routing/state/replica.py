@@ -52,7 +52,7 @@ class InFlightRequest:
     prefill_s: float = 0.0
     predicted_ttft_s: float = 0.0
     lead_s: float = 0.0
-    """Before its prefill can start: for KV or an adapter to load."""
+    """Before its prefill can start: for its engine to wake, or KV or an adapter to load."""
     fetch_limit: int | None = None
     """The most tokens that its engine should load from Redis. None is any number."""
     local_tokens: float = 0.0
@@ -85,6 +85,8 @@ class Replica:
         self.cache = cache
         self.speed = speed
         self.available = True
+        self.wake_s = 0.0
+        """How long a request would wait for it to wake. 0 while it is awake."""
         self.adapters = Adapters()
         self.link: Link | None = None
         """Set once its metrics show that it has joined the KV cache."""
