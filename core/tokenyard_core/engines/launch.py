@@ -51,6 +51,10 @@ class Launch:
     parsers: Parsers = field(default_factory=Parsers)
     memory_share: float | None = None
     """Of the card, where other engines use the rest."""
+    kv_bytes: int | None = None
+    """On each GPU. An engine that measured what is left would count its neighbours' wakes too."""
+    sleeps: bool = False
+    """It runs on a host, whose supervisor may put it to sleep."""
     stored_responses: bool = False
     kv_events: bool = False
     accelerator: str | None = None

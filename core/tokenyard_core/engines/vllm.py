@@ -103,6 +103,10 @@ class VLLM(Engine):
             defaults += [["--enable-auto-tool-choice"]]
         if launch.memory_share:
             defaults += [["--gpu-memory-utilization", f"{launch.memory_share:.3f}"]]
+        if launch.kv_bytes:
+            defaults += [["--kv-cache-memory-bytes", str(launch.kv_bytes)]]
+        if launch.sleeps:
+            defaults += [["--enable-sleep-mode"]]
         owned = ["--served-model-name", launch.served_name]
         owned += ["--host", launch.host, "--port", str(launch.port)]
         owned += self.key_arguments

@@ -66,18 +66,22 @@ class Endpoint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     environment: dict[str, str] = {}
     """Added to the supervisor's own."""
     environment_files: dict[str, str] = {}
-    """Variables whose values are in files. One whose file is missing stays unset."""
+    """Variables whose values are in files."""
+    optional_variables: list[str] = []
+    """Those of them that stay unset if the file is missing."""
     key_variable: str = KEY_VARIABLE
     """Where the engine expects the key that gateways show."""
     health_path: str = "/health"
-    drain_s: float = 30.0
-    """How long it may take to exit."""
+    drain_s: float = 120.0
+    """How long its open requests may take, once it is taken out."""
     user: int | None = None
     """The user ID that it runs as, and no neighbour does. Unset, the supervisor's."""
     fetch: list[str] = []
     """The arguments of a `tokenyard fetch` that must succeed before it starts."""
     fetch_secret: str | None = None
     """A folder, each of whose files is a variable for that command."""
+    fetch_variables: list[str] = []
+    """Those of the engine's variables that the command gets too."""
 
 
 class HostConfig(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -92,6 +96,8 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     """Requests that wait for it to wake."""
     deadline_in_s: float | None = None
     """Until the earliest of those is late, and negative once it is."""
+    is_hung: bool = False
+    """It is awake and has requests, and has long made no progress. The host restarts it."""
 
 
 class Claims(Struct, frozen=True):
@@ -117,6 +123,9 @@ class EndpointState(Struct, frozen=True, omit_defaults=True):
     """It has been awake at least once."""
     failure: str | None = None
     """Why it last failed, until it is next awake. It may quote the engine: not for clients."""
+    log_tail: str = ""
+    """What the engine said before that failure. Only `STATE_PATH` gives it."""
+    is_downloading: bool = False
 
 
 class HostState(Struct, frozen=True):

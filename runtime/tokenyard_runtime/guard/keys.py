@@ -31,7 +31,7 @@ class RequireKey:
         self._key = key.encode()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _is_open(scope) or self._has_key(scope):
+        if scope["type"] == "lifespan" or is_open(scope) or self._has_key(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close", "code": 1008})  # The handshake gets 403.
@@ -45,5 +45,5 @@ class RequireKey:
         return scheme.lower() == b"bearer" and bool(token) and hmac.compare_digest(token, self._key)
 
 
-def _is_open(scope: Message) -> bool:
+def is_open(scope: Message) -> bool:
     return scope.get("method") in ("GET", "HEAD") and scope["path"] in OPEN_PATHS

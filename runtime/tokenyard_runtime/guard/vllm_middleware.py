@@ -15,7 +15,8 @@ from vllm.exceptions import VLLMValidationError
 from .addresses import MediaPolicy
 from .clients import MediaClients
 from .embed_salt import add_salt_to, keeping_embed_bodies
-from .keys import App, RequireKey
+from .keys import App, Message, Receive, Send
+from .sleep import guarded
 
 _KEY = os.environ.get("VLLM_API_KEY", "")
 if not _KEY:
@@ -24,9 +25,12 @@ if not _KEY:
 _clients = MediaClients(MediaPolicy.from_environment(os.environ), VLLMValidationError)
 
 
-class Guard(RequireKey):
+class Guard:
     def __init__(self, app: App) -> None:
-        super().__init__(keeping_embed_bodies(app), _KEY)
+        self._app = guarded(keeping_embed_bodies(app), _KEY)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
 
 
 def _restrict(connection: Any) -> None:
