@@ -95,6 +95,16 @@ gateway:
   timeouts: {connect: "", firstToken: "", idle: "", wake: "", keepAlive: ""}
   # Sites whose pages may call from a browser, such as https://app.example.com.
   corsOrigins: []
+  # Where batches and their files are kept. Without `url` or `claim`, there are no batches.
+  files:
+    # s3://BUCKET/PATH or gs://BUCKET/PATH.
+    url: ""
+    # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID. Empty: the pod's own identity.
+    existingSecret: ""
+    # A ReadWriteMany PersistentVolumeClaim, in place of a bucket.
+    claim: ""
+    # What one tenant may keep. Empty: 10GiB.
+    limit: ""
   drain:
     # How long a stopping gateway keeps accepting, while Services catch up.
     delaySeconds: 5

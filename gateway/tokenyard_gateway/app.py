@@ -1,4 +1,4 @@
-"""The public port. Inference goes to the `Dispatcher`; FastAPI gets whatever is left."""
+"""The public port. Inference goes to the `Dispatcher`, files to `batches`, the rest to FastAPI."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,10 @@ from dataclasses import replace
 
 from tokenyard_core.specs import ModelRoute, Tenant
 from tokenyard_core.wire.gpu_findings import Finding
+from tokenyard_gateway.batches import api as batch_api
+from tokenyard_gateway.batches.sending import Outlet
+from tokenyard_gateway.batches.uploads import MAX_FORM_BYTES
+from tokenyard_gateway.batches.worker import Worker
 from tokenyard_gateway.discovery.source import ServedModel
 from tokenyard_gateway.fleet.registry import Catalogue
 from tokenyard_gateway.protocol.endpoints import POST_ENDPOINTS
@@ -23,6 +27,7 @@ from tokenyard_gateway.tenancy.usage.peers import FindPeers
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.transport.server.asgi import through_asgi
 from tokenyard_gateway.transport.server.body_memory import BodyMemory
+from tokenyard_gateway.transport.server.body_stream import BodyStream
 from tokenyard_gateway.transport.server.cors import Cors, is_preflight
 from tokenyard_gateway.transport.server.messages import HttpReply, HttpRequest
 from tokenyard_gateway.transport.server.site import Site
@@ -58,6 +63,10 @@ class Gateway:
         accountant = Accountant(self.gate, self.recorder, self.request_log)
         self._dispatcher = Dispatcher(settings, self.catalogue, accountant)
         self._other_routes = model_routes(self.catalogue, self._directory, lambda: self.ready)
+        self.batches: Worker | None = None
+        if url := settings.files_url:
+            outlet = Outlet(self._dispatcher, self.catalogue, self._directory, self.site.memory)
+            self.batches = Worker(url, settings.files_limit_bytes, outlet, self.recorder)
 
     @property
     def ready(self) -> bool:
@@ -97,6 +106,8 @@ class Gateway:
             request.needs_key = False
             return None
         caller = self._directory.identify(request.headers)
+        if request.path == batch_api.UPLOAD_PATH and request.method == "POST":
+            request.stream = BodyStream(MAX_FORM_BYTES)
         return caller.name if caller.is_tenant else None
 
     async def _handle(self, request: HttpRequest, reply: HttpReply) -> None:
@@ -108,5 +119,7 @@ class Gateway:
             await self._dispatcher.fetch_stored(route[1], request, reply, identify(request.headers))
         elif self.site.cors and is_preflight(request):
             reply.whole(200, self.site.cors.preflight_headers(request), b"")
+        elif route := batch_api.ROUTE.fullmatch(path):
+            await batch_api.answer(self.batches, route, request, reply, identify(request.headers))
         else:
             await through_asgi(self._other_routes, request, reply)

@@ -39,6 +39,8 @@ async def serve(
         collector = partial(keep_collections_short, lambda: not gateway.site.answering)
         for background in collector, gateway.gate.run, gateway.recorder.run:
             cleanup.push_async_callback(_cancel, asyncio.create_task(background()))
+        batches = asyncio.create_task(gateway.batches.run() if gateway.batches else stop.wait())
+        cleanup.push_async_callback(_cancel, batches)
         public = Listener(gateway.site, settings.host, settings.port, int(share * MAX_CONNECTIONS))
         cleanup.callback(public.close)
         admin_limit = int(share * _MAX_ADMIN_CONNECTIONS)
@@ -53,6 +55,8 @@ async def serve(
         await asyncio.wait([stopped, discovery], return_when=asyncio.FIRST_COMPLETED)
 
         gateway.site.draining = True
+        # Another gateway carries its batches on while it drains.
+        await _cancel(batches)
         await asyncio.sleep(settings.drain_delay_s)
         await public.drain(settings.drain_timeout_s)
         gateway.abandon_requests()

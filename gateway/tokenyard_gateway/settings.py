@@ -77,6 +77,17 @@ def origins_from(urls: Iterable[str]) -> tuple[str, ...]:
     return tuple(origins)
 
 
+def files_url_from(text: str) -> str:
+    """A folder's full path, or a bucket's URL. Raises ValueError."""
+    if "://" not in (text := text.strip().removeprefix("file://")):
+        if not text or (folder := Path(text).expanduser().absolute()).is_file():
+            raise ValueError(f"{text!r} is not a folder")
+        return str(folder)
+    if not re.fullmatch(r"(s3|gs)://[\w.-]+(/[^?#]*)?", text):
+        raise ValueError("give a folder, s3://BUCKET/PATH or gs://BUCKET/PATH")
+    return text
+
+
 def media_hosts_from(environment: Mapping[str, str]) -> tuple[str, ...]:
     """Raises ValueError."""
     hosts = tuple(re.findall(r"[^\s,;]+", environment.get("TOKENYARD_MEDIA_HOSTS", "").lower()))

@@ -36,6 +36,7 @@ EVERYTHING = {
         "policy": "prefix",
         "slo": {"ttft": "2s", "tpot": "50ms"},
         "maxBodySize": "8MiB",
+        "files": {"claim": "batches", "limit": "1TiB"},
         "corsOrigins": ["https://app.example", "*"],
         "timeouts": {"connect": "1s", "firstToken": "1m", "idle": "30s", "wake": "20m"},
         "drain": {"delaySeconds": 0, "timeoutSeconds": 600},
@@ -73,6 +74,17 @@ def test_any_release_name_installs_and_its_pods_pass_restricted_security(
     for component in ("operator", "gateway"):
         name, *arguments = pod_spec(documents, component)["containers"][0]["args"]
         typer.main.get_command(app).commands[name].make_context(name, arguments)
+
+
+def test_batches_are_kept_in_a_claim_or_a_bucket(kube):
+    spec = pod_spec(rendered(kube, EVERYTHING), "gateway")
+    assert {"--files=/files", "--files-limit=1TiB"} <= set(spec["containers"][0]["args"])
+    assert {"name": "files", "mountPath": "/files"} in spec["containers"][0]["volumeMounts"]
+    assert {"name": "files", "persistentVolumeClaim": {"claimName": "batches"}} in spec["volumes"]
+    values = {"gateway": {"files": {"url": "s3://team/batches", "existingSecret": "s3"}}}
+    [container] = pod_spec(rendered(kube, values), "gateway")["containers"]
+    assert "--files=s3://team/batches" in container["args"]
+    assert container["envFrom"] == [{"secretRef": {"name": "s3"}}]
 
 
 def test_values_reach_the_pods(kube):
@@ -120,6 +132,7 @@ def test_values_reach_the_pods(kube):
         ({"gateway": {"replica": 3}}, "replica"),
         ({"gateway": {"slo": {"ttft": "2 seconds"}}}, "ttft"),
         ({"gateway": {"auth": {"existingSecret": "a", "allowAnonymous": True}}}, "exclude"),
+        ({"gateway": {"files": {"url": "s3://a", "claim": "b"}}}, "exclude"),
         ({"redis": {"existingSecret": "a", "url": "redis://redis"}}, "exclude"),
     ],
 )

@@ -3,10 +3,15 @@
 {{- define "tokenyard.podSpec" -}}
 {{- $root := first . -}}
 {{- $values := get $root.Values (last .) -}}
+{{- $claim := ($values.files).claim -}}
 serviceAccountName: {{ include "tokenyard.name" $root }}-{{ last . }}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
+  {{- if $claim }}
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 topologySpreadConstraints:
   - maxSkew: 1
@@ -17,6 +22,9 @@ topologySpreadConstraints:
         {{- include "tokenyard.selector" . | nindent 8 }}
 volumes:
   - {name: tmp, emptyDir: {}}
+  {{- with $claim }}
+  - {name: files, persistentVolumeClaim: {claimName: {{ quote . }}}}
+  {{- end }}
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
@@ -44,6 +52,9 @@ securityContext:
 resources: {{ toJson $values.resources }}
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
+  {{- if ($values.files).claim }}
+  - {name: files, mountPath: /files}
+  {{- end }}
 startupProbe:
   httpGet: {path: /healthz, port: admin}
   periodSeconds: 1

@@ -1,5 +1,9 @@
 {{- $component := list . "gateway" -}}
 {{- $gateway := .Values.gateway -}}
+{{- $files := $gateway.files | default dict -}}
+{{- if and $files.url $files.claim }}
+{{- fail "gateway.files.url and gateway.files.claim exclude each other" }}
+{{- end }}
 {{- $annotations := deepCopy $gateway.podAnnotations -}}
 {{- with include "tokenyard.redisDigest" . }}
 {{- $_ := set $annotations "tokenyard.dev/redis-digest" . -}}
@@ -47,6 +51,8 @@ spec:
               "slo-ttft" $gateway.slo.ttft
               "slo-tpot" $gateway.slo.tpot
               "max-body-size" $gateway.maxBodySize
+              "files" ($files.claim | empty | ternary $files.url "/files")
+              "files-limit" $files.limit
               "connect-timeout" $gateway.timeouts.connect
               "first-token-timeout" $gateway.timeouts.firstToken
               "keep-alive" $gateway.timeouts.keepAlive
@@ -56,6 +62,10 @@ spec:
             - {{ printf "--%s=%s" $flag $value | quote }}
             {{- end }}
             {{- end }}
+          {{- with $files.existingSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 9090}

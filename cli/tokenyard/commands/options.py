@@ -38,6 +38,15 @@ CorsOrigins = Annotated[
     list[str] | None,
     typer.Option(metavar="URL", help="A site whose pages may call from a browser. Repeatable."),
 ]
+FilesUrl = Annotated[
+    str | None,
+    typer.Option(
+        "--files",
+        metavar="URL",
+        help="Keeps batches and their files: a folder, s3:// or gs://.",
+        show_default="in the state folder",
+    ),
+]
 Logs = Annotated[LogFormat, typer.Option(help="How log lines are written.")]
 Source = Annotated[
     str | None,

@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from tokenyard.commands.options import CorsOrigins, ManifestFiles, MoreFiles, exit_on, parsing
+from tokenyard.commands.options import (
+    CorsOrigins,
+    FilesUrl,
+    ManifestFiles,
+    MoreFiles,
+    exit_on,
+    parsing,
+)
 
 
 def up(
@@ -18,6 +25,7 @@ def up(
         bool, typer.Option("--drills", help="Let `tokenyard drill` inject faults.")
     ] = False,
     cors_origin: CorsOrigins = None,
+    files_url: FilesUrl = None,
 ) -> None:
     """Serve manifests from local processes, on loopback, and follow edits to them.
 
@@ -40,6 +48,7 @@ def up(
     from tokenyard_core.manifests import ManifestError
     from tokenyard_gateway.settings import (
         Settings,
+        files_url_from,
         is_tracing_asked,
         media_hosts_from,
         origins_from,
@@ -59,6 +68,8 @@ def up(
         media_hosts = media_hosts_from(os.environ)
     with parsing("--cors-origin"):
         cors_origins = origins_from(cors_origin or ())
+    with parsing("--files"):
+        files_url = files_url_from(files_url or str(state_folder() / "files"))
     settings = Settings(
         host=LOOPBACK,
         port=port,
@@ -66,6 +77,7 @@ def up(
         api_keys=tuple(filter(None, keys)),
         admin_key=os.environ.get("TOKENYARD_ADMIN_KEY", "").strip() or secrets.token_hex(16),
         state_dir=state_folder(),
+        files_url=files_url,
         media_hosts=media_hosts,
         cors_origins=cors_origins,
         traces=is_tracing_asked(os.environ),

@@ -59,9 +59,14 @@ def list_bucket(
     return files, named
 
 
-def connect(bucket_url: str, variables: Mapping[str, str] | None = None) -> ObjectStore:
+def connect(
+    bucket_url: str, variables: Mapping[str, str] | None = None, timeout_s: float = 300.0
+) -> ObjectStore:
     """Without `variables`, as this process's environment says. Raises FetchError."""
-    options: Any = {"timeout": timedelta(minutes=5), "connect_timeout": timedelta(seconds=10)}
+    options: Any = {
+        "timeout": timedelta(seconds=timeout_s),
+        "connect_timeout": timedelta(seconds=10),
+    }
     _trim_settings()
     if bundle := os.environ.get("AWS_CA_BUNDLE"):
         try:

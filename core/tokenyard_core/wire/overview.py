@@ -76,6 +76,21 @@ class TenantView(Struct, frozen=True):
     attainment: float | None
 
 
+class BatchView(Struct, frozen=True):
+    id: str
+    tenant: str
+    models: list[str]
+    status: str
+    """As in OpenAI's API."""
+    total: int
+    completed: int
+    failed: int
+    tokens: int
+    created_at: int
+    expires_at: int
+    ended_at: int | None
+
+
 class Overview(Struct, frozen=True):
     models: list[ModelView]
     tenants: list[TenantView]
@@ -84,6 +99,8 @@ class Overview(Struct, frozen=True):
     notable: list[RequestRecord]
     """The last requests that failed, were retried or missed their SLO."""
     gateways: int = 1
+    batches: list[BatchView] = []
+    """Those that are open at any gateway, and the last that ended. Newest first."""
 
 
 def merged(overviews: Sequence[Overview]) -> Overview:
@@ -101,7 +118,7 @@ def merged(overviews: Sequence[Overview]) -> Overview:
         requests, tokens, limited = map(sum, zip(*rates, strict=True))
         tenants.append(TenantView(name, requests, tokens, limited, _attainment(own)))
     notable = sorted((s for each in overviews for s in each.notable), key=lambda it: -it.at)
-    return Overview(models, tenants, first.gpu_faults, notable, len(overviews))
+    return Overview(models, tenants, first.gpu_faults, notable, len(overviews), first.batches)
 
 
 def _sum(parts: Sequence[Traffic]) -> Traffic:

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH, REQUESTS_PATH
 from tokenyard_core.wire.request_record import why_chosen
 from tokenyard_gateway.admin.auth import check_admin
+from tokenyard_gateway.admin.batches import batch_views
 from tokenyard_gateway.admin.overview import overview
 from tokenyard_gateway.app import Gateway
 from tokenyard_gateway.errors import GatewayError
@@ -47,7 +48,7 @@ def insight_routes(gateway: Gateway) -> APIRouter:
         known = gateway.catalogue.roles, gateway.tenant_names, gateway.gpu_faults
         view = await overview(*known, gateway.request_log, started_at, time.time())
         models = [msgspec.Raw(msgspec.json.encode(each)) async for each in paced(view.models)]
-        return _json(msgspec.structs.replace(view, models=models))
+        return _json(msgspec.structs.replace(view, models=models, batches=batch_views(gateway)))
 
     @routes.get(REQUESTS_PATH)
     async def records(request: Request, id: str = "") -> Response:

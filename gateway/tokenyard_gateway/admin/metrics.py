@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from tokenyard_gateway.admin.batches import batch_metrics
 from tokenyard_gateway.app import Gateway
 from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.pacing import paced
@@ -52,7 +53,7 @@ async def metrics_page(gateway: Gateway, *, names_tenants: bool) -> bytes:
     ProcessCollector(registry=registry)
     page = bytearray(generate_latest(registry))
     usage = _usage(gateway.recorder) if names_tenants else ()
-    for lines in gateway.metrics.lines(), _current_state(gateway), usage:
+    for lines in gateway.metrics.lines(), _current_state(gateway), batch_metrics(gateway), usage:
         async for line in paced(lines):
             page += line.encode(errors="replace")
     return bytes(page)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from tokenyard.commands.options import CorsOrigins, Logs, exit_on, parsing
+from tokenyard.commands.options import CorsOrigins, FilesUrl, Logs, exit_on, parsing
 from tokenyard_core.durations import parse_duration_s
 from tokenyard_core.logs import LogFormat, log_to_stderr
 from tokenyard_core.quantities import parse_quantity_bytes
@@ -71,6 +71,8 @@ def gateway(
         Path | None,
         Option(file_okay=False, help="Keeps usage. With -f or --redis, as for `tokenyard up`."),
     ] = None,
+    files_url: FilesUrl = None,
+    files_limit: Annotated[int, _size("The most that a tenant keeps there.")] = _default("10GiB"),
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="For clients. 0 picks a free one.")] = 8080,
     admin_port: Annotated[
@@ -115,10 +117,12 @@ def gateway(
     """
     import os
 
+    from tokenyard.laptop.folders import state_folder
     from tokenyard_core.kube.engine_keys import demand_key, root_key_from_environment
     from tokenyard_gateway.routing.policies import POLICIES
     from tokenyard_gateway.settings import (
         Settings,
+        files_url_from,
         is_tracing_asked,
         media_hosts_from,
         origins_from,
@@ -147,9 +151,11 @@ def gateway(
     source = _url_source(backend, backend_api_key, stored_responses) if backend else _cluster()
     tenant_secret = root_key_from_environment() if kubernetes else _tenant_secret()
     if file or redis:
-        from tokenyard.laptop.folders import state_folder
-
         state_dir = state_dir or state_folder()
+    # A pod's own folder would go with it, and no other gateway could read it.
+    if files_url or not kubernetes:
+        with parsing("--files"):
+            files_url = files_url_from(files_url or str((state_dir or state_folder()) / "files"))
     if file:
         source = _with_manifests(source, file)
         if redis and not tenant_secret:
@@ -164,6 +170,8 @@ def gateway(
         admin_key=os.environ.get("TOKENYARD_ADMIN_KEY", "").strip() or None,
         tenant_secret=tenant_secret,
         state_dir=state_dir,
+        files_url=files_url,
+        files_limit_bytes=files_limit,
         policy=policy,
         slo_ttft_s=slo_ttft,
         slo_tpot_s=slo_tpot,
