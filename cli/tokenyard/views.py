@@ -12,6 +12,7 @@ from tokenyard_core.wire.overview import ModelView, Overview
 from tokenyard_core.wire.request_record import AttemptRecord, RequestRecord
 
 _AT_REST = ("Ready", "ScaledToZero", "Asleep")
+_TAKING_TURNS = ("serving", "cold", "starting", "draining", "asleep", "waking")
 
 
 def overview_view(overview: Overview) -> RenderableType:
@@ -43,10 +44,12 @@ def overview_view(overview: Overview) -> RenderableType:
 
 def _model_row(model: ModelView) -> list[str]:
     traffic = model.traffic
+    replicas = [f"{it.name} {it.ready}/{it.wanted}" for it in model.offerings]
+    replicas += ["shared" for pod in model.pods if pod.host][:1]
     return [
         model.name + " (simulated)" * (model.engine == "simulated"),
         model.state,
-        ", ".join(f"{it.name} {it.ready}/{it.wanted}" for it in model.offerings) or "0",
+        ", ".join(replicas) or "0",
         _rate(traffic.requests_per_s),
         _percent(traffic.attainment),
         _duration(traffic.ttft_p90_s),
@@ -60,7 +63,10 @@ def _remarks(model: ModelView) -> Iterator[Text]:
     if model.message and model.state not in _AT_REST:
         yield _text(f"{model.name}: {model.message}", "yellow")
     for pod in model.pods:
-        if pod.state != "serving":
+        if pod.host and pod.state in _TAKING_TURNS:
+            state = "awake" if pod.state == "serving" else pod.state
+            yield _text(f"{model.name}: {state} on {pod.host}; wakes so far: {pod.wakes}", "dim")
+        elif pod.state != "serving":
             yield _text(f"{model.name}: {pod.name} is out of routing ({pod.state})", "red")
     for decision in model.decisions[:1]:
         at = f"{datetime.fromtimestamp(decision.at):%H:%M:%S}"
@@ -91,14 +97,17 @@ def _attempt_view(it: AttemptRecord) -> Iterator[RenderableType]:
                 f"{'>' if pod.backend == it.backend else ' '} {pod.backend}",
                 str(pod.requests),
                 _percent(pod.cached_share),
-                _duration(pod.ttft_s),
+                _duration(pod.ttft_s) + (f" (wake {_duration(pod.wake_s)})" if pod.wake_s else ""),
                 _duration(pod.tpot_s),
             ]
             for pod in it.candidates
         )
         yield _table(["  pod", "requests", "cached", "predicted TTFT", "predicted TPOT"], rows)
+    if it.wake_s:
+        yield _text(f"It waited {_duration(it.wake_s)} there for the engine to wake.")
     if it.first_token_s is not None:
-        took, predicted = map(_duration, (it.first_token_s - it.started_s, it.predicted_ttft_s))
+        sent_s = it.started_s + it.wake_s
+        took, predicted = map(_duration, (it.first_token_s - sent_s, it.predicted_ttft_s))
         yield _text(f"Its first token there took {took}, against {predicted} predicted.")
     if it.outcome != "ok":
         how = _ENDINGS.get(it.outcome, it.outcome)
@@ -107,7 +116,7 @@ def _attempt_view(it: AttemptRecord) -> Iterator[RenderableType]:
 
 _ENDINGS = {
     "left": "the client left",
-    "detour": "it had to go elsewhere, for its adapter or its prefill pod",
+    "detour": "it had to go elsewhere, for its adapter, its prefill pod or its shared GPU",
     "unreachable": "the pod could not be reached",
     "unauthorized": "the engine refused the gateway's key",
     "error": "the pod gave a server error",

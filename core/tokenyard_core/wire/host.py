@@ -63,6 +63,8 @@ class Endpoint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_leaving: bool = False
     """It has a successor, here or elsewhere. Gateways choose it only if they have no other."""
     weights_identity: str | None = None
+    context_tokens: int | None = None
+    """What `command` serves, since a gateway cannot ask an engine that sleeps."""
     environment: dict[str, str] = {}
     """Added to the supervisor's own."""
     environment_files: dict[str, str] = {}

@@ -41,6 +41,9 @@ class PodView(Struct, frozen=True):
     requests: int
     kv_usage: float | None
     adapters: int | None
+    host: str | None = None
+    """Set if it shares that host's GPU. `state` may then be the host's word, such as `asleep`."""
+    wakes: int | None = None
 
 
 class ModelView(Struct, frozen=True):

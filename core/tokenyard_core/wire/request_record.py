@@ -15,6 +15,8 @@ class CandidateEstimate(Struct, frozen=True, gc=False):
     tpot_s: float
     is_planned: bool = False
     """The autoscaler's plan gave this request to its pool."""
+    wake_s: float = 0.0
+    """The part of `ttft_s` that was for its engine to wake, on a shared GPU."""
 
 
 class AttemptRecord(Struct, gc=False):
@@ -28,6 +30,8 @@ class AttemptRecord(Struct, gc=False):
     predicted_ttft_s: float
     candidates: Sequence[CandidateEstimate] = ()
     why: str = ""
+    wake_s: float = 0.0
+    """How long it waited there for the engine to wake. `predicted_ttft_s` is for what followed."""
 
 
 class RequestRecord(Struct, gc=False):
@@ -86,6 +90,8 @@ def why_chosen(chosen: AttemptRecord, policy: str | None) -> str:
         return "The candidates were not recorded, since requests were coming too fast."
     if not others:
         return "It was the only pod that could take the request."
+    if not own.wake_s and all(each.wake_s for each in others):
+        return "It was the only one awake."
     if policy != "slo":
         return f"The {policy} policy chose it."
     if own.cached_share > max(each.cached_share for each in others) + 0.05:

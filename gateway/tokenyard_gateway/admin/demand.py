@@ -60,6 +60,8 @@ def _demand(model: LiveModel, now: float) -> ModelDemand:
                 hung=pod.health.is_hung,
             )
         )
+        if pod.engine:
+            continue  # It has a part of the memory, and neighbours slow it.
         offering = pod.backend.offering or ""
         if (known := speeds.get(offering)) and known.learned and known.kv_capacity_tokens:
             continue

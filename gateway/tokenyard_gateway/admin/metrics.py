@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 
 from tokenyard_gateway.admin.batches import batch_metrics
 from tokenyard_gateway.app import Gateway
+from tokenyard_gateway.fleet.leases.hosted_engine import HostedEngine
 from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.pacing import paced
 from tokenyard_gateway.telemetry.exposition import counter, gauge, labels
@@ -69,6 +70,7 @@ def _current_state(gateway: Gateway) -> Iterator[str]:
     models: list[_Row] = []
     backends: list[_Row] = []
     engines: list[_Row] = []
+    hosted: list[tuple[str, HostedEngine, float | None]] = []
     totals: list[tuple[str, Sequence[Mapping[str, float | None]]]] = []
     for name, model in list(gateway.catalogue.roles.items()):
         slo = model.metrics
@@ -81,7 +83,11 @@ def _current_state(gateway: Gateway) -> Iterator[str]:
             backends.append((which, (*values, *knowledge)))
             engines.append((which, _engine_gauges(pod)))
             totals.append((which, _engine_totals(pod)))
+            if pod.engine and pod.backend.hosted:
+                where = labels(backend=pod.name, host=pod.backend.hosted.host.name, model=name)
+                hosted.append((where, pod.engine, pod.cost_per_hour))
         yield _NO_LINE
+    yield from _shared_engines(hosted)
     tables = (_MODEL_GAUGES, models), (_BACKEND_GAUGES, backends), (_ENGINE_GAUGES, engines)
     for texts, rows in tables:
         for column, (name, text) in enumerate(texts.items()):
@@ -93,6 +99,15 @@ def _current_state(gateway: Gateway) -> Iterator[str]:
             for part, total in row[column].items()
         )
         yield from counter(name, text, samples)
+
+
+def _shared_engines(rows: Sequence[tuple[str, HostedEngine, float | None]]) -> Iterator[str]:
+    text = "1 while an engine on a shared GPU is awake."
+    yield from gauge("shared_engine_awake", text, ((it, each.is_awake) for it, each, _ in rows))
+    text = "Times that its host has woken or restarted it."
+    yield from counter("shared_engine_wakes", text, ((it, each.wakes) for it, each, _ in rows))
+    text = "Its part of its host's price, idle time included."
+    yield from gauge("shared_engine_cost_per_hour", text, ((it, cost) for it, _, cost in rows))
 
 
 def _usage(recorder: UsageRecorder) -> Iterator[str]:

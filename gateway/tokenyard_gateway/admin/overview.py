@@ -13,7 +13,9 @@ from tokenyard_core.wire.overview import (
     Traffic,
 )
 from tokenyard_core.wire.request_record import RequestRecord
+from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.model import LiveModel
+from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.pacing import paced
 from tokenyard_gateway.telemetry.request_log import MAX_RECORDS, RequestLog
 from tokenyard_gateway.tenancy.caller import UNRESTRICTED
@@ -66,10 +68,9 @@ def _model(
 ) -> ModelView:
     window_s = min(known_s, _WINDOW_S)
     spec, pods, standing = model.spec, model.pods.values(), model.spec.standing
-    ready = Counter(pod.backend.offering or "default" for pod in pods)
+    ready = Counter(pod.backend.offering or "default" for pod in pods if not pod.engine)
     wanted = standing.replicas
     is_asleep = spec.may_sleep and not any(wanted.values())
-    prices = [*(pod.backend.price_per_hour for pod in pods), *spec.unready_prices]
     requests = {it.name: it.in_flight + it.other_in_flight for it in model.router.snapshot()}
     return ModelView(
         name=name,
@@ -83,7 +84,7 @@ def _model(
         history=_history(records, known_s, now) if records else quiet_history,
         queued=model.router.waiting + model.admission.held + len(model.router.awaited_contexts),
         cache_hits=_cache_hits(model, records),
-        cost_per_hour=None if None in prices else sum(filter(None, prices)),
+        cost_per_hour=model.cost_per_hour,
         pools=_counts(_by_pool(ready), _by_pool(wanted)),
         offerings=_counts(ready, wanted),
         pods=[
@@ -91,16 +92,24 @@ def _model(
                 pod.name,
                 pod.backend.pool or "default",
                 pod.backend.offering,
-                fault.value if (fault := pod.health.ejected_for) else "serving",
+                _state(pod),
                 requests.get(pod.name, 0),
                 pod.stats.kv_usage,
                 len(pod.sidecar.loaded) if pod.sidecar else None,
+                pod.backend.hosted.host.name if pod.backend.hosted else None,
+                pod.engine.wakes if pod.engine else None,
             )
             for pod in pods
         ],
         decisions=list(reversed(model.decisions)),
         adapters=[each.ref.name for each in spec.adapters],
     )
+
+
+def _state(pod: Pod) -> str:
+    if pod.engine and not pod.engine.is_awake:
+        return Fault.UNREACHABLE.value if pod.engine.is_host_silent else pod.engine.state
+    return fault.value if (fault := pod.health.ejected_for) else "serving"
 
 
 def _counts(ready: Counter[str], wanted: Mapping[str, int]) -> list[ReplicaCount]:

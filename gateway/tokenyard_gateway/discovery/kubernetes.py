@@ -34,6 +34,7 @@ from tokenyard_core.served_names import (
 )
 from tokenyard_core.specs import Adapter, GPUPool, Model, ModelRoute, Tenant
 from tokenyard_core.specs.resource import Metadata
+from tokenyard_gateway.discovery.hosts import HostedPod, read_host
 from tokenyard_gateway.discovery.pods import EnginePod, offerings_in_use, read_pod
 from tokenyard_gateway.discovery.source import (
     Publish,
@@ -96,11 +97,12 @@ class KubernetesSource:
         models = Mirror(resources.MODELS, _read_model, changed.set)
         pools = Mirror(resources.GPU_POOLS, _read_pool, changed.set)
         pods = Mirror(resources.ENGINE_PODS, read_pod, changed.set)
+        hosts = Mirror(resources.HOST_PODS, read_host, changed.set)
         adapters = Mirror(resources.ADAPTERS, partial(_read_claim, Adapter), changed.set)
         routes = Mirror(resources.MODEL_ROUTES, partial(_read_claim, ModelRoute), changed.set)
         tenants = Mirror(self._tenants, _read_tenant, changed.set)
         records = Mirror(self._name_records, NameRecord.read, changed.set)
-        mirrors = models, pools, pods, adapters, routes, tenants, records
+        mirrors = models, pools, pods, hosts, adapters, routes, tenants, records
         # Only the dashboard shows these, so nothing waits for them.
         nodes = Mirror(resources.NODES, read_faults, changed.set)
         published = None
@@ -121,7 +123,9 @@ class KubernetesSource:
                 names = await asyncio.to_thread(served_names, claims, [*records.items.values()])
                 log_new_refusals(names.refusals, refusals)
                 refusals = names.refusals
-                fleet = await self._fleet(names, watched, {**pools.items}, {**pods.items})
+                engines: list[tuple[Key, EnginePod | HostedPod]] = [*sorted(pods.items.items())]
+                engines += [(key, it) for key in sorted(hosts.items) for it in hosts.items[key]]
+                fleet = await self._fleet(names, watched, {**pools.items}, engines)
                 snapshot = fleet, list(tenants.items.values()), names.routes
                 faults = {name: found for (_, name), found in nodes.items.items()}
                 if (*snapshot, faults) != published:
@@ -135,10 +139,10 @@ class KubernetesSource:
         names: ServedNames,
         models: Mapping[Key, _WatchedModel],
         pools: Mapping[Key, GPUPool],
-        pods: Mapping[Key, EnginePod],
+        pods: Sequence[tuple[Key, EnginePod | HostedPod]],
     ) -> list[ServedModel]:
-        pods_by_model: dict[Key, list[EnginePod]] = defaultdict(list)
-        for (namespace, _), pod in sorted(pods.items()):
+        pods_by_model: dict[Key, list[EnginePod | HostedPod]] = defaultdict(list)
+        for (namespace, _), pod in pods:
             pods_by_model[namespace, pod.model].append(pod)
         made = {}
         async for name, claim in paced(sorted(names.models.items())):
@@ -155,7 +159,7 @@ class KubernetesSource:
 
 def _served_model(
     watched: _WatchedModel,
-    pods: Sequence[EnginePod],
+    pods: Sequence[EnginePod | HostedPod],
     pools: Mapping[Key, GPUPool],
     adapters: Sequence[Adapter],
     api_key: str,

@@ -10,6 +10,7 @@ from tokenyard_core.offerings import Offering, Shape, offering_for
 from tokenyard_core.offerings.shapes import stated_shape
 from tokenyard_core.specs import GPUPool, ModelSpec
 from tokenyard_core.wire.sidecar import SIDECAR_PORT
+from tokenyard_gateway.discovery.hosts import HostedPod
 from tokenyard_gateway.discovery.source import Backend
 
 
@@ -56,7 +57,7 @@ class EnginePod:
 
 
 def offerings_in_use(
-    pods: Iterable[EnginePod],
+    pods: Iterable[EnginePod | HostedPod],
     spec: ModelSpec,
     facts: ModelFacts | None,
     pools: Mapping[Key, GPUPool],

@@ -25,8 +25,30 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
+class Host:
+    """GPUs that several models share."""
+
+    name: str
+    url: str
+    """Of its supervisor, which takes its engines' key."""
+    price_per_hour: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Hosted:
+    """Where an engine lives that has no GPU of its own."""
+
+    host: Host
+    endpoint: str
+    """What the host knows it by."""
+    memory_share: float
+    context_tokens: int | None = None
+    is_leaving: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Backend:
-    """One engine server that is ready for traffic."""
+    """One engine server that is ready for traffic, or that its host will make ready."""
 
     name: str
     """Unique within a model, and the same on every gateway: a pod's name, or host and port."""
@@ -39,19 +61,22 @@ class Backend:
     """Set if it can load adapters. The sidecar takes `api_key` too."""
     transfer_port: int = TRANSFER_PORT
     price_per_hour: float | None = None
-    """Of the whole replica."""
+    """Of the whole replica, or of its share of a host."""
     kv_identity: str | None = None
     """A prefill pod hands over only to a pod whose value is the same."""
     weights_identity: str | None = None
     """An answer that it began goes on only where this is the same, or is not known."""
+    hosted: Hosted | None = None
 
     @property
     def pool(self) -> str | None:
         return self.offering and self.offering.partition("/")[0]
 
     def is_same_server(self, other: "Backend") -> bool:
-        """A new price leaves its health, connections and leases as they are."""
-        return self == replace(other, price_per_hour=self.price_per_hour)
+        """A new price, or a successor, leaves its health, connections and leases as they are."""
+        if bool(self.hosted) != bool(other.hosted):
+            return False
+        return self == replace(other, price_per_hour=self.price_per_hour, hosted=self.hosted)
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,10 @@ class Admission:
         if self.held and not held:
             self._calls.call()
 
+    def started(self) -> None:
+        """Its only engine has, on a host. What came before waited as for a sleeping model."""
+        self.awake_since = self._loop.time()
+
     def set_longest_context(self, tokens: int) -> None:
         """The longest for which a replica would be started."""
         self._longest_context_tokens = tokens

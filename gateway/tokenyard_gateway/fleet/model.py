@@ -12,9 +12,9 @@ from tokenyard_core.wire.overview import ScalingDecision
 from tokenyard_gateway.discovery.source import Backend, ServedModel
 from tokenyard_gateway.fleet.admission import Admission
 from tokenyard_gateway.fleet.ejection import Ejector
+from tokenyard_gateway.fleet.leases.sidecar import Sidecar
 from tokenyard_gateway.fleet.lora_usage import AdapterMeter
 from tokenyard_gateway.fleet.pod import Pod
-from tokenyard_gateway.fleet.sidecar import Sidecar
 from tokenyard_gateway.fleet.wake_calls import WakeCalls
 from tokenyard_gateway.routing.policies import DEFAULT_POLICY
 from tokenyard_gateway.routing.policies.base import USUAL_TTFT_S
@@ -101,10 +101,18 @@ class LiveModel:
         promised, running = self.spec.longest_context_tokens, 0
         for pod in self.pods.values():
             running = max(running, pod.context_tokens or 0)
+            if pod.backend.hosted:
+                continue  # It has only a part of its offering's memory.
             offering = self.spec.offerings.get(pod.backend.offering or "")
             if pod.context_tokens and offering and (offering.context_tokens or 0) >= promised:
                 promised = 0  # The longest offering runs, and its engine knows better.
         return max(promised, running)
+
+    @property
+    def cost_per_hour(self) -> float | None:
+        """Of all the GPUs that it holds, busy or idle. None if any has no price."""
+        prices = [*(pod.cost_per_hour for pod in self.pods.values()), *self.spec.unready_prices]
+        return None if None in prices else sum(filter(None, prices))
 
     def _new_pod(self, backend: Backend) -> Pod:
         timeout_s = self._settings.connect_timeout_s
@@ -134,6 +142,9 @@ class LiveModel:
             adapters_per_batch=self.spec.adapters_per_batch if backend.sidecar_url else 0,
         )
         offering = self.spec.offerings.get(backend.offering or "")
+        if hosted := backend.hosted:
+            prior = offering.step if offering else None
+            return replace(info, prior=prior, is_shared=True, is_leaving=hosted.is_leaving)
         # An estimate by which a running replica could not run says nothing of it.
         if not (offering and offering.gpu and offering.kv_tokens):
             return info

@@ -24,6 +24,8 @@ _READS_PER_PROBE = 5
 _SILENCE_S = 5.0
 _LARGEST_CHUNK_TOKENS = 8192
 _CONTEXT_REFRESH_S = 30.0
+_RESTART_AFTER_S = 30.0
+"""A host is asked to restart an engine that has hung for this long."""
 
 
 class PodMonitor:
@@ -51,6 +53,12 @@ class PodMonitor:
 
     async def _look(self) -> None:
         pod = self._pod
+        if pod.engine and not (pod.engine.is_awake or pod.in_flight):
+            # It is meant to be silent, and a probe would be refused.
+            pod.health.worked(self._loop.time())
+            self._model.ejector.readmit(pod)
+            await self._read_metrics()
+            return
         if self._loop.time() >= self._context_due_at:
             await self._read_context_length()
         await self._read_metrics()
@@ -59,6 +67,8 @@ class PodMonitor:
             silence_s = max(silence_s, self._patience_s() - _PROBE_TIMEOUT_S)
         if pod.health.wants_probe(now, pod.in_flight, silence_s):
             await self._probe()
+        if pod.engine:
+            pod.engine.is_hung = pod.health.is_hung and pod.health.quiet_s(now) > _RESTART_AFTER_S
 
     def _patience_s(self) -> float:
         pod = self._pod
@@ -167,7 +177,9 @@ class PodMonitor:
         except (UnreachableError, ConnectionLostError) as error:
             model.ejector.pod_failed(pod, Fault.UNREACHABLE, str(error))
         else:
-            if status == 401:
+            if pod.engine and not pod.engine.is_awake and status == 503:
+                pod.health.worked(self._loop.time())
+            elif status == 401:
                 model.ejector.pod_failed(pod, Fault.UNAUTHORIZED, KEY_REFUSED)
             elif status >= 500 and status != 501:
                 model.ejector.pod_failed(

@@ -5,9 +5,10 @@ import asyncio
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.discovery.source import Backend
 from tokenyard_gateway.fleet.health import PodHealth
+from tokenyard_gateway.fleet.leases.hosted_engine import HostedEngine
+from tokenyard_gateway.fleet.leases.sidecar import Sidecar
 from tokenyard_gateway.fleet.output_meter import OutputMeter
 from tokenyard_gateway.fleet.scaling_metric import ScalingGauge
-from tokenyard_gateway.fleet.sidecar import Sidecar
 from tokenyard_gateway.kv_events.labels import Labels
 from tokenyard_gateway.protocol.endpoints import Probe
 from tokenyard_gateway.protocol.streams.token_routes import TokenRoutes
@@ -33,8 +34,10 @@ class Pod:
         self.saved_s: dict[str, float] = {}
         """The prefill time that each tier of its cache has saved."""
         self.sidecar: Sidecar | None = None
+        self.engine: HostedEngine | None = None
+        """Set if it shares a host."""
         self.gauge = ScalingGauge()
-        self.context_tokens: int | None = None
+        self.context_tokens = backend.hosted.context_tokens if backend.hosted else None
         self.token_routes = TokenRoutes.ABSENT
         self.parser_turn = asyncio.Lock()
         """Taken by each call that has it parse the tokens of a continued answer."""
@@ -46,3 +49,11 @@ class Pod:
     @property
     def name(self) -> str:
         return self.backend.name
+
+    @property
+    def cost_per_hour(self) -> float | None:
+        """Busy or idle. Those of a host's engines add up to its price."""
+        if not (self.backend.hosted and self.engine):
+            return self.backend.price_per_hour
+        price = self.backend.hosted.host.price_per_hour
+        return None if price is None else price * self.engine.cost_share

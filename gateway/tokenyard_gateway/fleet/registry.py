@@ -14,6 +14,7 @@ from tokenyard_core.wire.demand import prefill_name
 from tokenyard_gateway.discovery.source import ServedAdapter, ServedModel
 from tokenyard_gateway.errors import GatewayError, bad_request, unavailable
 from tokenyard_gateway.fleet.kv_follower import CacheFollower
+from tokenyard_gateway.fleet.leases.hosts import Hosts
 from tokenyard_gateway.fleet.model import LiveModel
 from tokenyard_gateway.fleet.monitor import PodMonitor
 from tokenyard_gateway.fleet.pod import Pod
@@ -54,6 +55,7 @@ class Catalogue:
         self._next_turn: asyncio.TimerHandle | None = None
         self._polls = Turnstile(0.5 / _MAX_SCRAPES_PER_S)
         self._leases: set[asyncio.Task[None]] = set()
+        self._hosts = Hosts(settings.connect_timeout_s)
         self.peers: PeerLink | None = None
         self._sharing: list[asyncio.Task[None]] = []
         if settings.redis_url:
@@ -153,6 +155,7 @@ class Catalogue:
 
     def _watch_pods(self) -> None:
         owners = {pod: model for model in self.roles.values() for pod in model.pods.values()}
+        self._hosts.follow(owners)
         for pod in self._monitors.keys() - owners.keys():
             self._monitors.pop(pod).cancel()
         for pod in owners.keys() - self._monitors.keys():
@@ -177,7 +180,7 @@ class Catalogue:
     async def close(self) -> None:
         if self._next_turn:
             self._next_turn.cancel()
-        tasks = [*self._monitors.values(), *self._leases, *self._sharing]
+        tasks = [*self._monitors.values(), *self._leases, *self._hosts.tasks, *self._sharing]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
 
+from tokenyard_core.wire.host import ASLEEP_HEADER
 from tokenyard_core.wire.request_record import AttemptRecord
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.fleet.health import KEY_REFUSED, Fault
@@ -20,6 +21,7 @@ from tokenyard_gateway.proxy.lifecycle import AttemptLog
 from tokenyard_gateway.proxy.relay import StreamRelay
 from tokenyard_gateway.proxy.reply_memory import ReplyMemory
 from tokenyard_gateway.proxy.sink import Renames, Sink, renamed
+from tokenyard_gateway.routing.queues.queue import MAX_HELD
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import Usage
 from tokenyard_gateway.settings import Settings
@@ -28,6 +30,9 @@ from tokenyard_gateway.transport.client.pool import UnreachableError
 from tokenyard_gateway.transport.server.messages import Headers
 
 _DROPPED = (Fault.LOST.value, Fault.TIMEOUT.value)
+_ASLEEP_HEADER = ASLEEP_HEADER.encode()
+_LEASE_CALL_S = 0.05
+"""A lease that takes longer has waited for more than its host's answer."""
 
 
 @dataclass(slots=True)
@@ -78,7 +83,8 @@ class Attempt:
         self._clock = asyncio.get_running_loop().time
         self._connection: Connection | None = None
         self._deadline = 0.0
-        self._reply_ended = False
+        self._reply_ended = self._holds_lease = False
+        self._wake_s = 0.0
         self._is_generating = not is_prefill
         self._memory = ReplyMemory(request.http)
         self.pod = model.pods[in_flight.replica.name]
@@ -94,7 +100,38 @@ class Attempt:
         pod.in_flight += 1
         if probe is not None:
             pod.probe = pod.probe or probe
-            pod.health.asked(self.started_at)
+            if pod.engine is None:
+                pod.health.asked(self.started_at)
+
+    async def lease_engine(self, deadline: float, timeout_s: float) -> None:
+        """For a pod on a shared GPU: wait until its engine is awake, and keep it so."""
+        pod, engine, name = self.pod, self.pod.engine, self._model.name
+        assert engine
+        if engine.waiting >= MAX_HELD:
+            message = f"{MAX_HELD:,} requests already wait for '{name}' to wake."
+            refusal = GatewayError(429, "too_many_waiting", message, retry_after_s=10.0)
+            raise TryElsewhereError(refusal, avoids_pod=True)
+        was_awake = engine.is_awake
+        pod.in_flight -= 1  # An engine that has not been sent a request owes no tokens for it.
+        try:
+            async with asyncio.timeout(timeout_s):
+                self._holds_lease = await engine.lease(deadline)
+        except TimeoutError:
+            message = f"'{name}' shares a GPU, and has not had its turn within {timeout_s:g} s."
+            refusal = unavailable("wake_timeout", f"{message} Try again.", 10.0)
+            raise TryElsewhereError(refusal, avoids_pod=True) from None
+        finally:
+            pod.in_flight += 1
+            now = self._clock()
+            if not was_awake or now - self.started_at > _LEASE_CALL_S:
+                self._wake_s = now - self.started_at
+        if not self._holds_lease:
+            refusal = unavailable("no_ready_pod", f"The model '{name}' has lost its shared GPU.")
+            raise TryElsewhereError(refusal, avoids_pod=True)
+        if self._wake_s:
+            self._model.router.woke(self.in_flight, now)
+        if self._request.endpoint.probe is not None:
+            pod.health.asked(now)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
@@ -102,6 +139,8 @@ class Attempt:
         pod, connection = self.pod, self._connection
         pod.in_flight -= 1
         self._memory.release()
+        if self._holds_lease and pod.engine:
+            pod.engine.release()
         if connection is not None:
             pod.last_chances.discard(connection)
             if kind is asyncio.CancelledError and self._is_generating:
@@ -117,7 +156,8 @@ class Attempt:
             pod.probe = probe
             pod.health.worked(self._clock())
         if (price := pod.backend.price_per_hour) is not None:
-            used_s = self.in_flight.replica_s(self._clock())
+            was_served = self._holds_lease or pod.engine is None
+            used_s = self.in_flight.replica_s(self._clock()) if was_served else 0.0
             self._log.cost = (self._log.cost or 0.0) + price * used_s / 3600
         self._model.admission.finish(self.in_flight, self.usage, ok=error is None)
         failure = self._as_failure(error) if error else None
@@ -168,6 +208,7 @@ class Attempt:
             outcome,
             self.in_flight.predicted_ttft_s,
             self.in_flight.estimates,
+            wake_s=self._wake_s,
         )
 
     async def send(self, upstream: UpstreamRequest) -> bool:
@@ -216,6 +257,10 @@ class Attempt:
         # The key is the gateway's own, so the client is not told that it has a wrong one.
         if reply.status == 401:
             raise AttemptFailedError(Fault.UNAUTHORIZED, KEY_REFUSED)
+        if reply.status == 503 and self.pod.engine and _ASLEEP_HEADER in dict(headers):
+            self.pod.engine.was_found_asleep()
+            message = f"The model '{self._model.name}' keeps falling asleep on its shared GPU."
+            raise TryElsewhereError(unavailable("no_ready_pod", message), avoids_pod=False)
         # 501 says that this kind of engine lacks the route, so no other pod will do better.
         if reply.status >= 500 and reply.status != 501:
             raise AttemptFailedError(Fault.ERROR, f"the engine gave status {reply.status}", reply)

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 from tokenyard_core.wire.demand import prompt_class
 from tokenyard_gateway.errors import GatewayError, unavailable
@@ -39,8 +40,9 @@ from tokenyard_gateway.proxy.lifecycle import (
 from tokenyard_gateway.proxy.lora import LoraLease, preloaded_route
 from tokenyard_gateway.proxy.parsed_streams import begin, continue_tokens
 from tokenyard_gateway.proxy.sink import Renames, Sink, renamed
+from tokenyard_gateway.routing.policies.base import USUAL_TTFT_S
 from tokenyard_gateway.routing.state.replica import InFlightRequest
-from tokenyard_gateway.routing.types import Usage
+from tokenyard_gateway.routing.types import ServiceTier, Usage
 from tokenyard_gateway.settings import Settings
 
 _MAX_DETOURS = 3
@@ -192,6 +194,8 @@ class Exchange:
                 self._weights = attempt.pod.backend.weights_identity
             try:
                 with attempt:
+                    if attempt.pod.engine:
+                        await self._lease_engine(attempt)
                     if self._lora is None:
                         return await self._ask(attempt)
                     may_switch = self._state is State.UNANSWERED
@@ -210,6 +214,17 @@ class Exchange:
                 if not (rerouted := self._retry(failures, attempt, failure.fault)):
                     return self._give_up(failures, failure)
             in_flight = rerouted
+
+    async def _lease_engine(self, attempt: Attempt) -> None:
+        model, to, deadline = self._model, self._to, inf
+        if self._route.tier is ServiceTier.ONLINE:
+            deadline = to.began_at + (model.slo_ttft_s or USUAL_TTFT_S)
+        may_fall_back = to.has_fallback and self._state is State.UNANSWERED
+        timeout_s = model.admission.brief_wait_s if may_fall_back else self._settings.wake_timeout_s
+        if self._state is State.UNANSWERED:
+            self._pod = None  # A request that was never sent is not charged.
+        await attempt.lease_engine(deadline, timeout_s)
+        self._pod = attempt.pod.name
 
     async def _ask(self, attempt: Attempt) -> EngineReply | bytes:
         plan = None

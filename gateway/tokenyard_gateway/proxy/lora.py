@@ -9,9 +9,9 @@ import xxhash
 
 from tokenyard_gateway.discovery.source import ServedAdapter
 from tokenyard_gateway.errors import GatewayError, unavailable
+from tokenyard_gateway.fleet.leases.sidecar import NotLoadedError, Sidecar
 from tokenyard_gateway.fleet.model import LiveModel
 from tokenyard_gateway.fleet.pod import Pod
-from tokenyard_gateway.fleet.sidecar import NotLoadedError, Sidecar
 from tokenyard_gateway.protocol.endpoints import Endpoint
 from tokenyard_gateway.proxy.attempt import EngineReply, TryElsewhereError
 from tokenyard_gateway.routing.types import RoutingRequest

@@ -40,6 +40,7 @@ class Explainer:
                 each.requests,
                 *predictions[each],
                 bool(offering) and offering == each.info.offering,
+                each.wake_s,
             )
             for each in shown
         ]

@@ -33,6 +33,7 @@ from tokenyard_gateway.routing.types import (
     ReplicaInfo,
     ReplicaSnapshot,
     RoutingRequest,
+    ServiceTier,
     Usage,
 )
 
@@ -262,6 +263,9 @@ class Router:
             # The engine will refuse it at once, so it is no load, and will not be cached.
             matched = MatchedRequest(replace(request, blocks=(), generates=False), now, 1.0, [])
             may_wait = False
+        if replicas and replicas[0].wake_s and all(each.wake_s for each in replicas):
+            # There is no load to wait out, and the host must hear of every deadline.
+            may_wait = may_wait and request.tier is not ServiceTier.ONLINE
         if request.share:
             self._accounts.offered(request.share, matched.prompt_tokens, now)
         if self._explainer:

@@ -19,7 +19,7 @@ from tokenyard_lab.engine.kv_events import Publisher
 from tokenyard_lab.engine.replies import ChatWriter, CompletionWriter, PendingChoice
 from tokenyard_lab.engine.runner import Runner, json_response
 from tokenyard_lab.engine.settings import EngineSettings
-from tokenyard_lab.engine.sleep import SleepMode
+from tokenyard_lab.engine.sleep import SleepGate, SleepMode
 
 _MAX_BODY_BYTES = 128 * 2**20
 
@@ -95,9 +95,11 @@ class _Api:
             )
             app.router.add_post("/inference/v1/generate", self._generate)
             app.router.add_post("/v1/chat/completions/derender", self._derender)
-        if self._settings.sleep_mode:
-            wake_s = self._settings.profile.wake_s / self._settings.speed
-            app.add_routes(SleepMode(self._runner, wake_s).routes())
+        sleep = SleepMode(self._runner, self._settings.profile.wake_s / self._settings.speed)
+        if self._settings.sleep_key:
+            app.middlewares.append(SleepGate(sleep, self._settings.sleep_key).middleware)
+        elif self._settings.sleep_mode:
+            app.add_routes(sleep.routes())
         return app
 
     @web.middleware

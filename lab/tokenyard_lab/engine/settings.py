@@ -23,3 +23,5 @@ class EngineSettings:
     max_adapter_rank: int = 16
     token_routes: bool = False
     sleep_mode: bool = False
+    sleep_key: str | None = None
+    """Set on a host, whose supervisor alone may then put it to sleep."""

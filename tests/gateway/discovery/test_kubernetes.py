@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 from tests.support.relay import Relay
@@ -20,13 +21,17 @@ from tokenyard_core.kube.credentials import TOKEN_MAX_AGE_S, Credentials
 from tokenyard_core.kube.engine_keys import engine_key
 from tokenyard_core.kube.resources import (
     ADAPTERS,
+    CONFIG_ANNOTATION,
     ENGINE_PODS,
+    HOST_LABEL,
+    HOST_PODS,
     MODEL_LABEL,
     MODELS,
     POOL_LABEL,
     SERVED_NAME_ANNOTATION,
 )
 from tokenyard_core.specs import Adapter
+from tokenyard_core.wire.host import HOST_PORT, Endpoint, HostConfig
 from tokenyard_gateway.discovery.kubernetes import KubernetesSource
 from tokenyard_gateway.discovery.source import Backend, ServedModel
 from tools.waiting import await_until
@@ -223,3 +228,38 @@ def test_a_gateway_in_a_pod_does_not_import_the_official_client():
         "import sys, tokenyard_gateway.discovery.kubernetes; assert 'kubernetes' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+async def test_each_engine_of_a_host_serves_its_own_model_and_follows_the_live_pod(admin, watch):
+    def config(*names):
+        endpoints = [
+            Endpoint(name=it, model=it, served_name=it, port=port, command=["x"], memory_share=0.4)
+            for port, it in enumerate(names, 9000)
+        ]
+        return {CONFIG_ANNOTATION: msgspec.json.encode(HostConfig(endpoints=endpoints)).decode()}
+
+    admin.create_pool("h100", accelerator="H100", pricePerHour=3.0)
+    for name in "ab":
+        admin.create_model(name, gpuSharing={"group": "small"})
+    labels = {HOST_LABEL: "h100-0", POOL_LABEL: "h100"}
+    spec = {"nodeName": "any", "containers": [{"name": "engine", "image": "engine"}]}
+    metadata = {"name": "host", "labels": labels, "annotations": config("a", "b")}
+    admin.create_pod({"metadata": metadata, "spec": spec})
+    fleets = watch()
+    try:
+        await fleets.settle_on({"a": [], "b": []})
+        await await_until(
+            lambda: [it.unready_prices for it in fleets[-1]] == [(1.5,), (1.5,)], "its price"
+        )
+        admin.set_pod_ready("host")
+        await fleets.settle_on({"a": ["host/a"], "b": ["host/b"]})
+        (backend,) = fleets[-1][1].backends
+        assert backend.url.endswith(":9001")
+        assert backend.api_key == engine_key(ROOT_KEY, admin.namespace)
+        assert backend.hosted.host.url.endswith(f":{HOST_PORT}")
+        assert backend.hosted.host.price_per_hour == 3.0
+
+        admin.patch(HOST_PODS, "host", {"metadata": {"annotations": config("a")}})
+        await fleets.settle_on({"a": ["host/a"], "b": []})
+    finally:
+        admin.delete(HOST_PODS, "host", gracePeriodSeconds=0)

@@ -70,6 +70,7 @@ def engine(
     import uvloop
 
     from tokenyard_core.durations import parse_duration_s
+    from tokenyard_core.wire.host import SLEEP_KEY_VARIABLE
     from tokenyard_lab.engine import Quirks, profiles, server
     from tokenyard_lab.engine.settings import EngineSettings
 
@@ -114,6 +115,7 @@ def engine(
         max_adapter_rank=max_lora_rank,
         token_routes=enable_scale_out,
         sleep_mode=enable_sleep_mode,
+        sleep_key=os.environ.get(SLEEP_KEY_VARIABLE),
     )
 
     def announce(bound_port: int) -> None:

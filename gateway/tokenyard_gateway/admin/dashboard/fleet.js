@@ -83,13 +83,19 @@ function tiles(model) {
   );
 }
 
+function podState(state) {
+  if (state === "serving") return el("span.good", state);
+  const isResting = ["cold", "starting", "draining", "asleep", "waking"].includes(state);
+  return isResting ? el("span.muted", state) : el("span.bad", `out: ${state}`);
+}
+
 function podTable(pods) {
   if (!pods.length) return el("p.muted", "No pod is ready.");
   const adapts = pods.some((pod) => pod.adapters !== null);
   const rows = pods.map((pod) => [
     pod.name,
     pod.offering ?? pod.pool,
-    pod.state === "serving" ? el("span.good", "serving") : el("span.bad", `out: ${pod.state}`),
+    podState(pod.state),
     `${pod.requests}`,
     ...(adapts ? [`${pod.adapters ?? "–"}`] : []),
     percent(pod.kv_usage),

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import msgspec
@@ -16,13 +15,12 @@ from tokenyard_core.wire.sidecar import (
     Hold,
     SidecarState,
 )
+from tokenyard_gateway.fleet.leases.book import LeaseBook
 from tokenyard_gateway.transport.client.connection import ConnectionLostError
 from tokenyard_gateway.transport.client.pool import ConnectionPool, UnreachableError
 
 _log = logging.getLogger(__name__)
 _RENEW_EVERY_S = 1.0
-_LEASE_MARGIN_S = 1.5
-"""A request that is sent now has this long for its lease to be renewed."""
 _HOLD_TIMEOUT_S = 2.0
 _decode_state = msgspec.json.Decoder(SidecarState).decode
 
@@ -48,31 +46,28 @@ class Sidecar:
         """Those whose last load found every slot leased."""
         self._pool, self._on_report = pool, on_report
         self._clock = asyncio.get_running_loop().time
-        self._leased_until: dict[str, float] = {}
-        self._in_use: Counter[str] = Counter()
+        self._book = LeaseBook(LEASE_S)
         self._loads: dict[str, asyncio.Task[NotLoadedError | None]] = {}
 
     async def keep_leases(self, is_needed: Callable[[], bool]) -> None:
         try:
             while is_needed():
-                await self._hold(list(self._in_use))
+                await self._hold(list(self._book.in_use))
                 await asyncio.sleep(_RENEW_EVERY_S)
         finally:
             self._pool.close()
 
     @contextlib.contextmanager
     def using(self, engine_name: str) -> Iterator[None]:
-        self._in_use[engine_name] += 1
+        self._book.start(engine_name)
         try:
             yield
         finally:
-            self._in_use[engine_name] -= 1
-            if not self._in_use[engine_name]:
-                del self._in_use[engine_name]
+            self._book.stop(engine_name)
 
     async def lease(self, engine_name: str) -> bool:
         """Whether it is loaded, and will stay so. A sidecar that is down evicts nothing."""
-        if engine_name in self.loaded and self._clock() > self._leased_until.get(engine_name, 0.0):
+        if engine_name in self.loaded and not self._book.holds(engine_name, self._clock()):
             await self._hold([engine_name])
         return engine_name in self.loaded
 
@@ -130,6 +125,5 @@ class Sidecar:
         self.loaded, now = frozenset(state.loaded), self._clock()
         self.load_order = state.loaded
         self.crowded_out -= self.loaded
-        self._leased_until = {name: at for name, at in self._leased_until.items() if at > now}
-        self._leased_until |= dict.fromkeys(leased, since + LEASE_S - _LEASE_MARGIN_S)
+        self._book.granted(leased, since, now)
         self._on_report(self.loaded, load_s)
