@@ -35,6 +35,8 @@ class MatchedRequest:
     """It is the next turn of a session that has been served."""
     weight: float = 1.0
     """How many misses its own counts for."""
+    paced_until: float = -inf
+    """It waits to spare others, and is not worth another forecast before this."""
     planned_offering: str | None = None
     shared_tokens: float = 0.0
     """How much of the prompt Redis was given, or a prefill pod has computed."""

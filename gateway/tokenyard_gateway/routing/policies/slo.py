@@ -22,7 +22,7 @@ from tokenyard_gateway.routing.policies.load_costs import adapter_wait_s, fetch
 from tokenyard_gateway.routing.state.replica import Replica, steps_to_first_token
 
 # The weights are ratios, and were chosen once over five workloads on equal and mixed fleets.
-_MISSES_PER_BUDGET = 0.7
+_MISSES_PER_BUDGET = 0.35
 """Adding a typical request's whole latency allowance costs this many misses."""
 _OWN_DECODE_WEIGHT = 0.25
 _NEIGHBOUR_WEIGHT = 0.4
@@ -34,9 +34,9 @@ A slow replica will get fewer of them, so its seconds are cheaper, and it takes 
 from a fast one: prompts that are in time anywhere, and prompts that are in time nowhere."""
 _PLACE_WEIGHT = 8.0
 """In answers' times: the price of taking the last place for an adapter in a replica's batch."""
-_AFFINITY_DISCOUNT = 0.3
+_AFFINITY_DISCOUNT = 0.6
 """Keeps noise in the learned speeds from moving a conversation off its cache."""
-_PREFILL_PERSISTENCE = 0.9
+_PREFILL_PERSISTENCE = 0.85
 """How much of a replica's recent prefill load is expected to go on."""
 _UNCERTAINTY = 0.2
 """A prediction this far under its limit is safe, and this far over it is a sure miss."""
@@ -46,8 +46,8 @@ _TPOT_SURE_MISS = 2.0
 """Times the target. The prefills to come are a guess, and a stream may outlast a busy spell."""
 _CONGESTION_WEIGHT = 3.0
 """Work costs this much more on a replica with no time to spare, rising as its load's cube."""
-_WAIT_PER_PREFILL = 3.0
-"""A wait is judged by the TTFT target, or for a long prompt by this many times its own prefill."""
+_PATIENCES_PER_MISS = 3.0
+"""A wait in an engine's line costs a miss at this many times `patience_s`, rising as its square."""
 _USABLE_KV = 0.97
 _STREAMS_CHECKED = 24
 
@@ -63,6 +63,8 @@ class Forecast:
     """The chance that the request misses a target."""
     misses: float
     """That, and how many requests already there it is expected to make miss."""
+    ttft_s: float
+    """From now."""
 
 
 class Slo(Policy):
@@ -99,13 +101,13 @@ class Slo(Policy):
         copy_below = (max(map(_requests, replicas)) - 4) / 1.5 if matched.popularity > 3 else 0.0
 
         own_weight = matched.weight if start_within_s is None else 1.0
-        least_cost, best = inf, (replicas[0], 1.0, 1.0)
+        least_cost, best = inf, (replicas[0], 1.0, 1.0, inf)
         predictions = matched.predictions = None if matched.predictions is None else {}
         for replica in replicas:
             model, neighbours = replica.speed.model, replica.requests
             cached_share = matched.cached_share(replica) if matched.matches else 0.0
             new = unheld = prompt - prompt * cached_share
-            lead_s = 0.0
+            lead_s = replica.wake_s
             if matched.shared_tokens:
                 fetched, lead_s = fetch(matched, replica, context, now)
                 new -= fetched
@@ -156,7 +158,7 @@ class Slo(Policy):
             congestion = _CONGESTION_WEIGHT * (load * load * load if load < 1.0 else 1.0)
             cost += discounted * (charged_s + drag_s * output) * later * congestion
             if wait_s:  # A miss is a miss, but the lost must not pile up on one sacrificed replica.
-                cost += (0.2 * wait_s / max(ttft_scale_s, _WAIT_PER_PREFILL * prefill_s)) ** 2
+                cost += (wait_s / (_PATIENCES_PER_MISS * context.patience_s)) ** 2
             if cost >= least_cost and predictions is None:
                 continue
 
@@ -189,7 +191,7 @@ class Slo(Policy):
                     )
             cost += own_miss * own_weight + other_misses
             if cost < least_cost:
-                least_cost, best = cost, (replica, own_miss, own_miss + other_misses)
+                least_cost, best = cost, (replica, own_miss, own_miss + other_misses, ttft_s)
         return Forecast(*best)
 
     def within_reach(self, matched: MatchedRequest, replicas: Sequence[Replica]) -> bool:
@@ -198,7 +200,7 @@ class Slo(Policy):
         for replica in self.shortlist(matched, replicas):
             model = replica.speed.model
             new = 1.0 if matched.request.prefilled else matched.new_tokens(replica)
-            ttft_s = replica.speed.overhead_s + model.prefill_s(new, prompt - new)
+            ttft_s = replica.wake_s + replica.speed.overhead_s + model.prefill_s(new, prompt - new)
             ttft_s += model.base_s * steps_to_first_token(new, is_busy=False)
             tpot_s = model.step_s(sequences=1, context_tokens=prompt)
             if ttft_s < self.context.slo_ttft_s and tpot_s < self.context.slo_tpot_s:

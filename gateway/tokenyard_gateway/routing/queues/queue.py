@@ -259,6 +259,8 @@ class Queue:
                     return
                 self._serve_late_at = now + min(self._context.deadline_s, 2.0) / 10
             for waiting in part.copy():
+                if now < waiting.matched.paced_until:
+                    continue
                 if outcome := self._look_at(waiting, now, competing, part is line.late):
                     self._lines.remove(waiting)
                     yield waiting, outcome

@@ -21,7 +21,13 @@ _LEFT_OVER_START_DEADLINES = 0.25
 """The same, for a request that is late already."""
 _MISSES_FOR_WAITING = 0.25
 """It may cost this many more by the end of its wait, when it would be sent in any case."""
-_MISSES_PER_HIT = 2.0
+_PACED_DEADLINES = 0.7
+_HARMLESS = 0.03
+_PACED_MISSES = 0.15
+"""A request whose first token would come this early waits while it would cost others this much.
+Meanwhile their streams get ahead of their TPOT, and can then afford the stall."""
+_PACE_DEADLINES = 0.04
+_MISSES_PER_HIT = 4.0
 """Holding a request back only puts off the harm that it does, so it must save more than one."""
 
 
@@ -51,6 +57,11 @@ class Room:
         else:
             forecast = self.slo.forecast(matched, replicas, now)
             worth = _MISSES_PER_HIT * matched.weight * (1.0 - forecast.own_miss)
+            used = (now - matched.arrived_at + forecast.ttft_s) / context.deadline_s
+            if used < _PACED_DEADLINES:
+                worth = min(worth, _HARMLESS + _PACED_MISSES * (used / (1.0 - used)) ** 2)
+                matched.paced_until = now + _PACE_DEADLINES * context.deadline_s
+                self._in_reach_at = now if forecast.own_miss < 0.5 else self._in_reach_at
             if forecast.misses - forecast.own_miss < worth:
                 self._in_reach_at = now
                 return forecast, True

@@ -11,7 +11,7 @@ _LATE_REMEMBERED = 3.0
 _LEAST_GAIN = 0.01
 _NEGLIGIBLE = 1e-6
 """With no more than this late, a fleet is spared the counting."""
-_MOST_WEIGHT = 2.0
+_MOST_WEIGHT = 3.0
 
 
 class SizeBudgets:
