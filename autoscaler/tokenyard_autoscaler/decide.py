@@ -9,6 +9,8 @@ Each stage is a pure function, and gives each model a value for the next:
    Loads then go to the optimizer, with the room that is left. Where that is too little, priorities
    and guarantees take from others.
 4. `Decision`: a move towards the plan, which starts new replicas before it gives up old ones.
+
+Models that share GPUs are first put on hosts, which then go through these stages: see `sharing`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -29,6 +31,7 @@ from tokenyard_autoscaler.moves import with_successors
 from tokenyard_autoscaler.observed import Observed
 from tokenyard_autoscaler.recommendation import recommend
 from tokenyard_autoscaler.scaling_round import ScalingRound, begin_round
+from tokenyard_autoscaler.sharing.hosting import with_hosts
 from tokenyard_autoscaler.shortlist import context_limits
 from tokenyard_autoscaler.solver.allotment import allot
 from tokenyard_autoscaler.solver.optimizer import Room
@@ -44,6 +47,14 @@ def step(
     observed: Observed, state: Mapping[str, ModelState], now: float
 ) -> tuple[dict[str, Decision], dict[str, ModelState]]:
     """Call it every second or two, with the state that it last returned."""
+    if any(model.sharing for model in observed.models):
+        return with_hosts(_step, observed, state, now)
+    return _step(observed, state, now)
+
+
+def _step(
+    observed: Observed, state: Mapping[str, ModelState], now: float
+) -> tuple[dict[str, Decision], dict[str, ModelState]]:
     plans = _allot(observed, _place(observed, state, now))
     ledger = _ledger(observed, plans.values())
     explained = {

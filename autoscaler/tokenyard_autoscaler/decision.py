@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-Reason = Literal["Fixed", "Steady", "ScaledUp", "ScaledDown", "Moved", "Woke", "Asleep", "NoData"]
+Reason = Literal[
+    "Fixed", "Steady", "ScaledUp", "ScaledDown", "Moved", "Woke", "Asleep", "Shared", "NoData"
+]
 Limit = Literal[
     "minReplicas", "maxReplicas", "maxGPUs", "powerBudget", "unschedulable", "noPool", "solver"
 ]

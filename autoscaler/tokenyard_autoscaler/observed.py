@@ -145,6 +145,8 @@ class Host:
     is_leaving: bool = False
     """It must leave its node, once its models serve elsewhere."""
     is_terminating: bool = False
+    failing: Collection[str] = ()
+    """Guests whose engines keep failing there."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ from tokenyard_autoscaler.policies.metric import MetricMemory
 from tokenyard_autoscaler.policies.rules import RULES, RateHistory, Rule
 from tokenyard_autoscaler.policies.slo import Experience, SloMemory
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
+from tokenyard_autoscaler.sharing.usage import Lodging, Usage
 from tokenyard_autoscaler.solver.stuck import FailedStart
 from tokenyard_core.wire.demand import PoolSpeed
 
@@ -46,6 +47,8 @@ class Saved(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """When each pool was found unable to schedule."""
     failed_start: FailedStart | None = None
     lessons: Lessons = msgspec.field(default_factory=Lessons)
+    lodging: Lodging | None = None
+    """Set while it may share GPUs."""
 
     def with_experience(self, known: Experience) -> "Saved":
         if not known.history.span_s:
@@ -69,6 +72,7 @@ class ModelState:
     experience: Experience = field(default_factory=Experience)
     metric: MetricMemory = field(default_factory=MetricMemory)
     trial: Trial = field(default_factory=Trial)
+    usage: Usage | None = None
     stepped_at: float | None = None
     active_at: float | None = None
     """When it last had a request, or was still on its way to being able to take one."""

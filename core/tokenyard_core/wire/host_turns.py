@@ -15,7 +15,7 @@ This module is copied into engines' images, so it imports only the standard libr
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from tokenyard_core.wire.host import State
@@ -38,8 +38,7 @@ class Guest:
     since: float
     """When it entered that state."""
     memory_share: float
-    """Of the GPU, from the start of its wake to the end of its sleep. Shares may add up to 1: each
-    leaves room for what the neighbours keep while they sleep."""
+    """Of the GPU, from the start of its wake to the end of its sleep."""
     wake_s: float = 1.0
     """A sleep takes as long."""
     is_kept_started: bool = True
@@ -52,6 +51,8 @@ class Guest:
     deadline: float = inf
     """The earliest of theirs."""
     used_at: float = -inf
+    asleep_share: float = 0.0
+    """The part of `memory_share` that it keeps while it sleeps."""
 
     @property
     def is_busy(self) -> bool:
@@ -72,6 +73,7 @@ class Turns:
 
 def turns(guests: Sequence[Guest], now: float) -> Turns:
     """Call it whenever anything changes, and every so often while a request waits."""
+    guests = _beyond_sleep(guests)
     awake = [each for each in guests if each.state in ("awake", "waking")]
     soon = 1 + _ROUNDING - _held(awake) - _held([it for it in guests if it.state == "starting"])
     free = soon - _held([each for each in guests if each.state == "draining"])
@@ -99,10 +101,20 @@ def turns(guests: Sequence[Guest], now: float) -> Turns:
 
 def ready_in_s(guest: Guest, guests: Sequence[Guest], now: float) -> float:
     """For a sleeping guest, the least that a request would wait. Drains add to it."""
+    guest, *guests = _beyond_sleep([guest, *(it for it in guests if it.name != guest.name)])
     awake = [each for each in guests if each.state in ("awake", "waking", "draining")]
     victims = _victims(guest.memory_share + _held(awake) - 1 - _ROUNDING, awake, now) or []
     turn_s = max((it.turn_ends_at - now for it in victims if it.is_busy), default=0.0)
     return max(turn_s, 0.0) + max((it.wake_s for it in victims), default=0.0) + guest.wake_s
+
+
+def _beyond_sleep(guests: Sequence[Guest]) -> list[Guest]:
+    """With shares of what is left once all are asleep. Each can at least be awake alone."""
+    room = max(1 - sum(each.asleep_share for each in guests), _ROUNDING)
+    return [
+        replace(each, memory_share=min((each.memory_share - each.asleep_share) / room, 1.0))
+        for each in guests
+    ]
 
 
 def _held(guests: Sequence[Guest]) -> float:
