@@ -71,12 +71,17 @@ def sequence_bytes_per_gpu(
     return (cached + model.state_bytes / shape.tensor) * _fullest_stage(model, shape)
 
 
-def kv_room(model: Architecture, gpu: GPU, shape: Shape, budget: Budget) -> KVRoom:
+def free_bytes_per_gpu(model: Architecture, gpu: GPU, shape: Shape, budget: Budget) -> float:
+    """For the KV cache. Negative if the weights do not fit."""
     card_bytes = gpu.memory_gib * 2**30
     free_bytes = card_bytes * (budget.share - _WORKSPACE_SHARE) - _WORKSPACE_BYTES
     free_bytes -= _COLLECTIVE_BUFFER_BYTES if shape.gpus > 1 else 0
     free_bytes -= weight_bytes_per_gpu(model, shape) + budget.reserved_bytes
-    free_bytes = min(free_bytes, budget.kv_bytes or free_bytes)
+    return min(free_bytes, budget.kv_bytes or free_bytes)
+
+
+def kv_room(model: Architecture, gpu: GPU, shape: Shape, budget: Budget) -> KVRoom:
+    free_bytes = free_bytes_per_gpu(model, gpu, shape, budget)
     lengths = range(1, (model.max_context_tokens or _LONGEST_CONTEXT_TOKENS) + 1)
     longest = bisect_right(
         lengths,

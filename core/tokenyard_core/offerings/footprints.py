@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from tokenyard_core.facts import ModelFacts
-from tokenyard_core.latency.memory import Budget, KVRoom, kv_room
+from tokenyard_core.latency.memory import Budget, KVRoom, free_bytes_per_gpu, kv_room
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.latency.wake import USUAL_WAKE_S, wake_s
 from tokenyard_core.offerings.hardware import why_unusable
@@ -60,6 +60,16 @@ class Footprint:
         longest = needs.most_context_tokens or needs.model.max_context_tokens
         budget = Budget(memory_share, needs.reserved_bytes, needs.kv_bytes)
         return kv_room(replace(needs.model, max_context_tokens=longest), gpu, Shape(), budget)
+
+    def kv_bytes(self, memory_share: float) -> int | None:
+        """The size of that cache, in whole MiB. None if it is unknown, or the model has none."""
+        needs, gpu = self.needs, self.offering.gpu
+        if not (needs and gpu and needs.model.caches):
+            return None
+        budget = Budget(memory_share, needs.reserved_bytes, needs.kv_bytes)
+        return (
+            max(int(free_bytes_per_gpu(needs.model, gpu, Shape(), budget)) >> 20 << 20, 0) or None
+        )
 
     def share_for(self, context_tokens: float = 0, kv_tokens: float = 0) -> float | None:
         """The least with which it holds these, and the context that it must. None if none does."""

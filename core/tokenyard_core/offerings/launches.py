@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tokenyard_core.engines import Launch, Role
 from tokenyard_core.facts import ModelFacts
+from tokenyard_core.offerings.footprints import Footprint
 from tokenyard_core.offerings.needs import uses_nixl
 from tokenyard_core.offerings.offer import Offering
 from tokenyard_core.specs import Model
@@ -34,6 +35,16 @@ def launch_of(
         parsers=facts.parsers,
         context_tokens=launch.context_tokens or _stated_context(facts, offering),
         model_context_tokens=facts.context_tokens,
+    )
+
+
+def on_host(launch: Launch, footprint: Footprint, memory_share: float) -> Launch:
+    """The same engine, held to its share of a GPU that others use too."""
+    return replace(
+        launch,
+        sleeps=True,
+        memory_share=memory_share * (launch.memory_share or 1.0),
+        kv_bytes=footprint.kv_bytes(memory_share),
     )
 
 

@@ -55,6 +55,8 @@ class Endpoint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     command: list[str]
     memory_share: float
     """Of each GPU while it is awake. `command` must hold the engine to it."""
+    asleep_share: float = 0.0
+    """What it keeps of each GPU while it sleeps."""
     wake_s: float = 1.0
     start_s: float = 60.0
     """Estimates, until the host has timed its own."""
@@ -125,6 +127,8 @@ class EndpointState(Struct, frozen=True, omit_defaults=True):
     """It has been awake at least once."""
     failure: str | None = None
     """Why it last failed, until it is next awake. It may quote the engine: not for clients."""
+    failures: int = 0
+    """In a row, with no long run between them."""
     log_tail: str = ""
     """What the engine said before that failure. Only `STATE_PATH` gives it."""
     is_downloading: bool = False

@@ -59,11 +59,11 @@ class Engine:
         self.has_served = False
         self.removed_at: float | None = None
         self.failure: str | None = None
+        self.failures = 0
         self.log_tail = ""
         self.retry_at = 0.0
         self._url, self._http, self._on_change = url, http, on_change
         self._held_s = 0.0
-        self._pause_s = FIRST_PAUSE_S
         self._sleep_key = ""
         self._run: asyncio.Task[None] | None = None
         self._orders: asyncio.Queue[Callable[[], Coroutine[None, None, None]]] = asyncio.Queue()
@@ -161,9 +161,9 @@ class Engine:
 
     def _fail(self, failure: str, began: float) -> None:
         now = time.monotonic()
-        pause_s = FIRST_PAUSE_S if self.has_served and now - began > _STEADY_S else self._pause_s
+        self.failures = 1 if self.has_served and now - began > _STEADY_S else self.failures + 1
+        pause_s = min(FIRST_PAUSE_S * 2.0 ** min(self.failures - 1, 20), LONGEST_PAUSE_S)
         self.failure, self.retry_at = failure, now + pause_s
-        self._pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
         log.warning("%s: %s. It may start again in %g s", self.endpoint.name, failure, pause_s)
         self._enter("failed")
 

@@ -73,6 +73,7 @@ class Supervisor:
                     awake_s=engine.awake_s,
                     has_served=engine.has_served,
                     failure=self._downloading.get(name) or engine.failure,
+                    failures=engine.failures,
                     log_tail=engine.log_tail if with_logs else "",
                     is_downloading=name in self._downloading,
                 )
@@ -137,6 +138,7 @@ class Supervisor:
             engine.wake_s,
             # Each starts once, so that a fault shows before anything depends on it.
             is_kept_started=engine.endpoint.is_kept_started or not engine.has_served,
+            asleep_share=engine.endpoint.asleep_share,
             open=demand.open,
             waiting=demand.waiting,
             waiting_since=engine.waiting_since,
