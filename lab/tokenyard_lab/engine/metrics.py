@@ -52,7 +52,7 @@ class EngineMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         engine, totals = self._scheduler, self._scheduler.totals
         # As in vLLM, this is all that moves while a long prompt is computed.
-        kv_usage = engine.cache.usage - engine.unscheduled_tokens / engine.cache.capacity_tokens
+        kv_usage = engine.kv_usage
         for kind, name, value, meaning in [
             (GaugeMetricFamily, "num_requests_running", engine.running, "Requests in the batch."),
             (GaugeMetricFamily, "num_requests_waiting", engine.waiting, "Requests in the queue."),

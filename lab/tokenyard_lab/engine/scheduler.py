@@ -127,12 +127,13 @@ class Scheduler(Generic[Owner]):
         return self._decoding.keys()
 
     @property
-    def unscheduled_tokens(self) -> int:
-        """Of the prompts being computed. Their memory is kept free, but vLLM has yet to take it."""
-        return sum(
+    def kv_usage(self) -> float:
+        """As vLLM reports it: a prompt's memory is kept free, but is taken a chunk at a time."""
+        unscheduled_tokens = sum(
             job.prompt_tokens + job._generated - job._computed_tokens - chunk
             for job, chunk in self._prefilling.items()
         )
+        return self.cache.usage - unscheduled_tokens / self.cache.capacity_tokens
 
     @property
     def next_event_s(self) -> float:

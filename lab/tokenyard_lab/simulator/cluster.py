@@ -188,7 +188,7 @@ class SimulatedCluster:
         stats = EngineStats(
             running=scheduler.running,
             waiting=scheduler.waiting,
-            kv_usage=scheduler.cache.usage,
+            kv_usage=scheduler.kv_usage,
             kv_capacity_tokens=scheduler.profile.kv_capacity_tokens,
             tiers=engine.tiers.stats if engine.tiers else None,
         )

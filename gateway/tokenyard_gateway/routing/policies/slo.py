@@ -9,6 +9,9 @@ Added latency is the request's own, plus the delay that it puts on the others. I
 choice when no misses are in sight. It is priced in misses, and is not only a tie-break, because
 the GPU time that a request wastes now is what later requests will lack. That price rises
 steeply with a replica's load, which keeps long prefills away from streams that have no slack.
+
+Gateways that share nothing would all choose the same replica at once. So each keeps to the
+replicas that others use least, and all send a named session to one home, found by its hash.
 """
 
 from collections.abc import Sequence
@@ -17,8 +20,14 @@ from itertools import islice
 from math import inf, sqrt
 from operator import attrgetter
 
-from tokenyard_gateway.routing.policies.base import USUAL_TPOT_S, MatchedRequest, Policy
+from tokenyard_gateway.routing.policies.base import (
+    USUAL_TPOT_S,
+    MatchedRequest,
+    Policy,
+    RoutingContext,
+)
 from tokenyard_gateway.routing.policies.load_costs import adapter_wait_s, fetch
+from tokenyard_gateway.routing.policies.session import Session
 from tokenyard_gateway.routing.state.replica import Replica, steps_to_first_token
 
 # The weights are ratios, and were chosen once over five workloads on equal and mixed fleets.
@@ -48,6 +57,12 @@ _CONGESTION_WEIGHT = 3.0
 """Work costs this much more on a replica with no time to spare, rising as its load's cube."""
 _PATIENCES_PER_MISS = 3.0
 """A wait in an engine's line costs a miss at this many times `patience_s`, rising as its square."""
+_UNSEEN_MISSES = 0.4
+_UNSEEN_STALL = 1.6
+"""On a replica that others fill unseen: the risk of landing behind their prompts, and of theirs
+landing behind a prefill as long as the TTFT target."""
+_HOME_WEIGHT = 10.0
+"""In prefills. Other gateways have probably cached a session's prompt at its home."""
 _USABLE_KV = 0.97
 _STREAMS_CHECKED = 24
 
@@ -71,6 +86,10 @@ class Slo(Policy):
     weighs_loads = True
     queues = True
 
+    def __init__(self, context: RoutingContext) -> None:
+        super().__init__(context)
+        self._by_session = Session(context)
+
     def choose(self, matched: MatchedRequest, replicas: Sequence[Replica], now: float) -> Replica:
         return replicas[0] if len(replicas) == 1 else self.forecast(matched, replicas, now).replica
 
@@ -85,7 +104,7 @@ class Slo(Policy):
         """The best placement. With `start_within_s`, that limit on its wait replaces its TTFT.
         A request that `is_lost` has missed already, so its TPOT does not count."""
         # One flat function, because it runs for every request and a call costs as much as a line.
-        context = self.context
+        context, everyone, home = self.context, replicas, None
         if len(replicas) > 1:
             replicas = self.shortlist(matched, replicas)
         slo_ttft_s, slo_tpot_s = context.slo_ttft_s, context.slo_tpot_s
@@ -150,6 +169,11 @@ class Slo(Policy):
             )
             discounted = price * (1.0 - _AFFINITY_DISCOUNT * affinity)
             cost = discounted * added_s
+            if unseen := replica.unseen_share:
+                if matched.request.session is None:
+                    cost += unseen * (_UNSEEN_MISSES + _UNSEEN_STALL * prefill_s / ttft_scale_s)
+                elif replica is (home := home or self._by_session.choose(matched, everyone, now)):
+                    cost -= unseen * _HOME_WEIGHT * discounted * prefill_s * (1.0 + later)
             if cost >= least_cost and predictions is None:
                 continue
             # A stream keeps its TPOT while prefill and decoding together leave this under 1.

@@ -5,6 +5,10 @@ from math import inf
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.routing.state.replica import Replica
 
+_GAIN = 0.1
+_FEW_REQUESTS = 0.1
+_NEGLIGIBLE_SHARE = 0.05
+
 
 class Reconciler:
     """What earlier scrapes of one replica showed. A `Router` keeps it as long as the replica."""
@@ -12,6 +16,7 @@ class Reconciler:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._last_surplus = self._prompt_tokens_total = self._most_running = self._times_full = 0
+        self._recent_unseen = self._recent_known = 0.0
 
     def observe(self, stats: EngineStats, typical_prompt_tokens: float, now: float) -> None:
         replica = self._replica
@@ -34,6 +39,7 @@ class Reconciler:
         # Metrics lag the ledger, so a surplus is believed once it has been seen twice.
         replica.unseen_requests = min(surplus, self._last_surplus)
         self._last_surplus = surplus
+        self._weigh_unseen(known)
         replica.unseen_waiting = min(
             replica.unseen_requests, max(int(stats.waiting or 0) - len(replica.prefilling), 0)
         )
@@ -53,6 +59,12 @@ class Reconciler:
                 replica.kv_per_context_token = min(used_tokens / running_tokens, 1.0)
         replica.requests = known + replica.unseen_requests
         replica.context_tokens = decoding_tokens + replica.prefilling_context_tokens + unseen_tokens
+
+    def _weigh_unseen(self, known: int) -> None:
+        self._recent_unseen += _GAIN * (self._replica.unseen_requests - self._recent_unseen)
+        self._recent_known += _GAIN * (known - self._recent_known)
+        share = self._recent_unseen / (self._recent_unseen + self._recent_known + _FEW_REQUESTS)
+        self._replica.unseen_share = share if share > _NEGLIGIBLE_SHARE else 0.0
 
     def _find_slots(self, stats: EngineStats) -> None:
         """A limit shows as requests that wait, with memory to spare, while a record number run."""

@@ -108,6 +108,8 @@ class Replica:
         self.unseen_requests = 0
         """Requests that only the engine's metrics tell of."""
         self.unseen_waiting = 0
+        self.unseen_share = 0.0
+        """Their share of its recent load. Their prefills never show in its line."""
         self.kv_per_context_token = 1.0
         self.prefilling_context_tokens = 0.0
         self.prefill_pairs = 0.0
