@@ -62,6 +62,7 @@ def render(loaded: Loaded) -> Rendering:
         elif ready["reason"] in set(ReadyReason) and ReadyReason(ready["reason"]).is_fault:
             warnings.append(problem)
         objects += map(_without_owner, writes.apply)
+    objects += map(_without_owner, planned.hosts.apply)
     if problems:
         raise ManifestError(problems)
     return Rendering(objects, warnings)

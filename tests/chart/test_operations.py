@@ -5,7 +5,7 @@ import yaml
 
 from tests.support.chart import of_kind, rendered
 from tests.support.release import Admin
-from tokenyard_core.kube.resources import MODEL_LABEL
+from tokenyard_core.kube.resources import HOST_LABEL, MODEL_LABEL
 from tools.cluster.client import CommandFailed
 
 APPS = {"namespaceSelector": {"matchLabels": {"team": "apps"}}}
@@ -90,6 +90,7 @@ def test_network_policies_let_in_only_those_who_need_a_port(documents):
     labels = {name: pod["metadata"]["labels"] for name, pod in pods(documents).items()}
     places = {name: ("home", labels[name]) for name in ("gateway", "operator", "test")} | {
         "engine": ("default", {MODEL_LABEL: "m"}),
+        "host": ("default", {HOST_LABEL: "h"}),
         "neighbour": ("default", {}),
         "impostor": ("default", labels["gateway"]),
         "prometheus": ("monitoring", {}),
@@ -120,6 +121,7 @@ def test_network_policies_let_in_only_those_who_need_a_port(documents):
     assert callers("gateway", "http") == {*ours, "app"}
     assert callers("gateway", "admin") == callers("operator", "admin") == {*ours, "prometheus"}
     assert callers("engine", "http") == {*ours, "prometheus", "engine"}
+    assert callers("host", "http") == {*ours, "prometheus"}
 
 
 def test_the_service_monitor_reaches_both_admin_ports_under_fixed_job_names(documents):

@@ -1,6 +1,8 @@
 """The main job from end to end, and what only a real kubelet can show."""
 
 import base64
+import contextlib
+import json
 import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +25,14 @@ from tests.support.installation import (
 )
 from tests.support.programs import required
 from tests.support.release import CHART, manifest
+from tests.support.scripted_model import write_model
 from tests.support.tenants import tenant_manifest
-from tokenyard_core.kube.resources import ENGINE_KEY_SECRET, MODEL_LABEL
+from tokenyard_core.kube.resources import (
+    CONFIG_ANNOTATION,
+    ENGINE_KEY_SECRET,
+    HOST_LABEL,
+    MODEL_LABEL,
+)
 from tokenyard_operator.cluster.kinds import CACHE_LABEL
 from tools.small_model import hub_cache, snapshot
 from tools.waiting import wait_until
@@ -305,6 +313,103 @@ def test_load_moves_a_model_from_zero_to_two_pools_and_back(cluster, client, app
     print(f"{len(answered_by)} requests were answered", events, sep="\n")
     assert all(reason in events for reason in ("Woke", "ScaledUp", "Asleep"))
     assert cluster.get("model", "smol")["metadata"]["generation"] == 1
+
+
+SCRIPTS = {"ant": "Ants carry leaves.", "bee": "Bees make honey.", "cat": "Cats chase mice."}
+SECRETS_WITHIN_REACH = """
+import glob, os, re, sys
+os.setgroups([]), os.setgid(int(sys.argv[1])), os.setuid(int(sys.argv[1]))
+patterns = "/proc/*/environ", "/proc/*/cmdline", "/tokenyard/secrets/*/*/*", "/tokenyard/host/*"
+guessed = [f"/tokenyard/secrets/secret/{name}/token" for name in ("ant", "bee", "cat")]
+for path in [*guessed, *(path for pattern in patterns for path in glob.glob(pattern))]:
+    try:
+        print(*re.findall("token-of-[a-z]+", open(path, errors="replace").read()))
+    except OSError:
+        pass
+"""
+
+
+@contextlib.contextmanager
+def operator_down(cluster):
+    within = f"--namespace={RELEASE_NAMESPACE}"
+    replicas = cluster.get("deployment", "tokenyard-operator", namespace=RELEASE_NAMESPACE)["spec"]
+    cluster.kubectl("scale", "deployment/tokenyard-operator", "--replicas=0", within)
+    try:
+        selector = "app.kubernetes.io/component=operator"
+        wait_until(
+            lambda: not cluster.items("pods", namespace=RELEASE_NAMESPACE, selector=selector),
+            "the operator to stop",
+        )
+        yield
+    finally:
+        scale = "scale", "deployment/tokenyard-operator", f"--replicas={replicas['replicas']}"
+        cluster.kubectl(*scale, within)
+
+
+@pytest.fixture
+def sharing_models(cluster, tmp_path):
+    """No two fit the GPU together. Each has its own weights on a hub, and its own Secret."""
+    cluster.apply(manifest("GPUPool", "one", {"maxGPUs": 1}))
+    (hub := tmp_path / "hub").mkdir()
+    models = []
+    for name, script in SCRIPTS.items():
+        repository, commit = hub / f"models--{name}--model", "c" * 40
+        (repository / "snapshots").mkdir(parents=True)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(commit)
+        write_model(repository / "snapshots" / commit, {"": script})
+        cluster.kubectl(
+            "create", "secret", "generic", name, f"--from-literal=token=token-of-{name}"
+        )
+        arguments = "--gpu-memory-utilization=0.51", "--max-model-len=512", "--no-enable-sleep-mode"
+        spec = {
+            "source": f"hf://{name}/model",
+            "sourceSecret": name,
+            "gpuSharing": {"group": "zoo"},
+        }
+        models.append(cpu_vllm_model(name, args=arguments, hub=hub, **spec))
+    yield models
+    cluster.kubectl("delete", "gpupools", "--all")
+    cluster.kubectl("delete", "secrets", *SCRIPTS)
+
+
+def test_three_models_take_turns_on_one_gpu_with_the_operator_down(cluster, sharing_models, client):
+    def answer(name):
+        messages = [{"role": "user", "content": "What do you do?"}]
+        stream = client.chat.completions.create(model=name, messages=messages, stream=True)
+        return text_of(stream)
+
+    def places():
+        return [cluster.get("model", name)["status"]["places"] for name in SCRIPTS]
+
+    cluster.apply(*sharing_models)
+    try:
+        for name in SCRIPTS:
+            wait_until_served(cluster, name)
+        (pod,) = cluster.items("pods", selector=HOST_LABEL)
+        name, metadata = pod["metadata"]["name"], pod["metadata"]
+        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+        assert not cluster.items("pods", selector=MODEL_LABEL)
+        assert sorted(place["state"] for (place,) in places()) == ["Asleep", "Asleep", "Awake"]
+
+        with operator_down(cluster):
+            assert [answer(each) for each in [*SCRIPTS] * 2] == [*SCRIPTS.values()] * 2
+            with ThreadPoolExecutor(9) as pool:
+                assert list(pool.map(answer, [*SCRIPTS] * 3)) == [*SCRIPTS.values()] * 3
+
+            log = cluster.kubectl("logs", name, "--container=engine")
+            for each in json.loads(metadata["annotations"][CONFIG_ANNOTATION])["endpoints"]:
+                assert log.count(f"{each['name']} is starting") == 1
+                assert log.count(f"{each['name']} is waking") >= 2
+                probe = "python3", "-c", SECRETS_WITHIN_REACH, each["user"]
+                found = cluster.kubectl("exec", name, "--container=engine", "--", *probe)
+                assert set(found.split()) == {f"token-of-{each['model']}"}
+
+            cluster.kubectl("delete", "models", *SCRIPTS)
+            wait_until(lambda: not cluster.items("pods"), "the host to go", timeout_s=240)
+    finally:
+        print(*describe(cluster), sep="\n")
+        cluster.kubectl("delete", "models", "--all")
 
 
 def test_a_limit_holds_and_usage_outlives_an_upgrade_and_every_pod(cluster, apply_model):

@@ -19,19 +19,21 @@ from tokenyard_core.wire.host import (
 from tools.processes import Process, free_port
 
 KEY = "engine-key"
-_HTTP = httpx.Client(headers={"Authorization": f"Bearer {KEY}"}, trust_env=False, timeout=60)
+_HTTP = httpx.Client(trust_env=False, timeout=60)
 
 
 class Host(Process):
-    def __init__(self, folder, *options, python=sys.executable, env=None):
+    def __init__(self, folder, *options, python=sys.executable, env=None, address=None, key=KEY):
         inject(folder / "python")
-        self.folder, self.config, port = folder, folder / "config.json", free_port()
-        self.url, self.endpoints = f"http://127.0.0.1:{port}", {}
+        address, port = address or ("127.0.0.1", free_port())
+        self.folder, self.config = folder, folder / "config.json"
+        self.url, self.endpoints = f"http://{address}:{port}", {}
+        self._headers = {"Authorization": f"Bearer {key}"}
         self._sequence = itertools.count()
         self.configure()
         command = [python, folder / "python/host", f"--config={self.config}", f"--port={port}"]
-        command += [f"--state={folder / 'state'}", *options]
-        super().__init__(command, folder / "host.log", env={KEY_VARIABLE: KEY, **(env or {})})
+        command += [f"--state={folder / 'state'}", f"--host={address}", *options]
+        super().__init__(command, folder / "host.log", env={KEY_VARIABLE: key, **(env or {})})
 
     def start(self):
         super().start()
@@ -48,7 +50,9 @@ class Host(Process):
         fresh.replace(self.config)
 
     def state(self):
-        return msgspec.json.decode(_HTTP.get(self.url + STATE_PATH).content, type=HostState)
+        return msgspec.json.decode(
+            _HTTP.get(self.url + STATE_PATH, headers=self._headers).content, type=HostState
+        )
 
     def states(self):
         return {name: each.state for name, each in self.state().endpoints.items()}
@@ -58,7 +62,7 @@ class Host(Process):
 
     def claim(self, gateway="a", seen=None, **claims):
         body = msgspec.json.encode(Claims(gateway, next(self._sequence), claims, seen))
-        reply = _HTTP.post(self.url + LEASE_PATH, content=body)
+        reply = _HTTP.post(self.url + LEASE_PATH, content=body, headers=self._headers)
         return msgspec.json.decode(reply.content, type=HostState)
 
     def wake(self, name, gateway="a", timeout_s=60):
@@ -73,4 +77,4 @@ class Host(Process):
 
     def ask(self, name, path="/", method="GET", **options):
         url = f"http://127.0.0.1:{self.endpoints[name].port}{path}"
-        return _HTTP.request(method, url, **options)
+        return _HTTP.request(method, url, headers=self._headers, **options)

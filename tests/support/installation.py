@@ -77,7 +77,7 @@ def model(name, **spec):
     }
 
 
-def cpu_vllm_model(name, *, args=(), limits=None, **spec):
+def cpu_vllm_model(name, *, args=(), limits=None, hub=None, **spec):
     """A Model on the default engine and image, with this machine's CPU build mounted into it."""
     folders = [Path("/usr"), vllm_environment()]
     if not Path(sys.base_prefix).is_relative_to("/usr"):
@@ -85,7 +85,7 @@ def cpu_vllm_model(name, *, args=(), limits=None, **spec):
     volumes = {f"host-{number}": str(folder) for number, folder in enumerate(folders)}
     # The download runs as a user who may not enter this one's home.
     mounts = volumes | {"hub": "/hub"}
-    volumes["hub"] = str(hub_cache())
+    volumes["hub"] = str(hub or hub_cache())
     variables = cpu_variables() | {"HF_HUB_CACHE": "/hub"}
     if spec.get("parallelism", {}).get("nodes", 1) > 1:
         del variables["VLLM_HOST_IP"], variables["GLOO_SOCKET_IFNAME"]

@@ -95,10 +95,13 @@ class World:
         self.states, self.faults = planned.states, planned.faults
         for each in planned.writes:
             for obj in each.apply:
-                if store := self.cluster.stores.get(BY_KIND[obj["kind"]]):
-                    created = self.now.isoformat()
-                    self.put(store, obj, managedFields=[_APPLIED], creationTimestamp=created)
+                self.keep(obj)
         return {each.subject.key[1]: Planned(each) for each in planned.writes}
+
+    def keep(self, obj):
+        """As if the operator had applied it."""
+        if store := self.cluster.stores.get(BY_KIND[obj["kind"]]):
+            self.put(store, obj, managedFields=[_APPLIED], creationTimestamp=self.now.isoformat())
 
     def step_and_report(self, **known):
         """Also writes each status."""

@@ -1,4 +1,4 @@
-"""An engine that starts at once, behind the sleep gate that vLLM gets. Run it with a port.
+"""A quick engine behind the sleep gate that vLLM gets. Give it a port, and perhaps an address.
 
 GET /hold answers once the file named in its query exists.
 """
@@ -51,7 +51,8 @@ async def serve(reader, writer):
 
 
 async def main():
-    await (await asyncio.start_server(serve, "127.0.0.1", int(sys.argv[1]))).serve_forever()
+    port, address, *_ = *sys.argv[1:], "127.0.0.1"
+    await (await asyncio.start_server(serve, address, int(port))).serve_forever()
 
 
 if __name__ == "__main__":

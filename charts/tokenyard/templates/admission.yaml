@@ -39,14 +39,14 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE, DELETE], resources: [pods]}
   validations:
-    - message: tokenyard's operator may change only the deletion cost of an engine pod, or delete one
+    - message: tokenyard's operator may change only the deletion cost of an engine pod or the Models of a host pod, or delete one
       expression: >-
-        'tokenyard.dev/model' in oldObject.metadata.?labels.orValue({})
+        ['tokenyard.dev/model', 'tokenyard.dev/host'].exists(key, key in oldObject.metadata.?labels.orValue({}))
         && (request.operation == 'DELETE' || object.spec == oldObject.spec
         && object.metadata.?labels == oldObject.metadata.?labels
         && object.metadata.?finalizers == oldObject.metadata.?finalizers
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
-        && {{ include "tokenyard.changesOnly" (list "annotations" "key == 'controller.kubernetes.io/pod-deletion-cost'") }})
+        && {{ include "tokenyard.changesOnly" (list "annotations" "key in ['controller.kubernetes.io/pod-deletion-cost', 'tokenyard.dev/host-config']") }})
 
 {{ include "tokenyard.operatorPolicy" (list . "nodes") }}
   matchConstraints:
@@ -67,7 +67,7 @@ spec:
       - apiGroups: ["", apps, batch, networking.k8s.io, policy, resource.k8s.io]
         apiVersions: [v1]
         operations: [CREATE, UPDATE, DELETE]
-        resources: [deployments, statefulsets, jobs, services, networkpolicies, poddisruptionbudgets, resourceclaimtemplates]
+        resources: [replicasets, deployments, statefulsets, jobs, services, networkpolicies, poddisruptionbudgets, resourceclaimtemplates]
   validations:
     - message: tokenyard's operator may write only what a Model or a KVCache owns, or has left behind
       expression: >-

@@ -46,5 +46,20 @@ spec:
     - from: {{ toJson $trusted }}
     # Prefill pods hand KV to decode pods, on ports of the engine's choosing.
     - from: [{podSelector: *engines}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "tokenyard.name" $ }}-hosts
+  namespace: {{ quote . }}
+  labels:
+    {{- include "tokenyard.labels" $ | nindent 4 }}
+spec:
+  podSelector:
+    matchExpressions:
+      - {key: tokenyard.dev/host, operator: Exists}
+  policyTypes: [Ingress]
+  ingress:
+    - from: {{ toJson $trusted }}
 {{- end }}
 {{- end }}

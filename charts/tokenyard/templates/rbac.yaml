@@ -57,10 +57,12 @@ rules:
   - apiGroups: [apps]
     resources: [deployments, statefulsets]
     verbs: &own [list, watch, create, patch, delete]
+  # For the pods whose GPUs Models share.
+  - {apiGroups: [apps], resources: [replicasets], verbs: *own}
   - {apiGroups: [""], resources: [services], verbs: *own}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: *own}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: *own}
-  # patch marks the pod that a scale-down removes, and delete replaces a faulty one.
+  # patch marks the pod that a scale-down removes, or gives a host its Models. delete replaces a faulty one.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
   # For a GPUPool's deviceClassName.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create, patch]}

@@ -59,11 +59,16 @@ def _unrenderable(loaded: "Loaded") -> "Iterator[Problem]":
             continue
         if problems := list(spec_problems(model, loaded.pools)):
             yield from (manifest.document.problem(*each) for each in problems)
-        elif model.spec.pod_template:
-            from tokenyard_operator.render import engine_pod
+        elif model.spec.pod_template or model.spec.gpu_sharing:
+            from tokenyard_operator.render import engine_pod, host_endpoint
             from tokenyard_operator.render.overrides import RenderError
 
+            field = "podTemplate"
             try:
-                engine_pod.check(model)
+                if model.spec.pod_template:
+                    engine_pod.check(model)
+                if model.spec.gpu_sharing:
+                    field = "gpuSharing"
+                    host_endpoint.check(model)
             except RenderError as error:
-                yield manifest.document.problem(("spec", "podTemplate"), str(error))
+                yield manifest.document.problem(("spec", field), str(error))

@@ -135,6 +135,19 @@ class RolloutStatus(Spec):
     for a while."""
 
 
+class PlaceStatus(Spec):
+    host: str
+    """The host's name in its group."""
+    pool: str
+    """The GPUPool."""
+    pod: str | None = None
+    """The host's pod."""
+    memory_share: float
+    """The part of the GPU's memory that the Model takes while it is awake."""
+    state: str
+    """`Awake` or `Asleep` once it serves. Before that `Pending`, `Cold`, `Starting` or `Failed`."""
+
+
 class ModelStatus(RoleStatus):
     conditions: Annotated[list[Condition], unique("type")] = Field(default=[])
     """`Ready` is true when the Model serves its current spec, or sleeps, and otherwise says why
@@ -150,6 +163,9 @@ class ModelStatus(RoleStatus):
     """What was last seen of each pool's nodes, for while it has none."""
     observed_generation: int | None = None
     """The `metadata.generation` that this status describes."""
+    places: list[PlaceStatus] = Field(default=[])
+    """With `gpuSharing`: its engines on shared GPUs, which are not counted as replicas. It has two
+    while it moves, or takes an edit."""
     prefill: RoleStatus | None = None
     """With `disaggregation`: the prefill pods, which the other fields here leave out."""
     rollout: RolloutStatus | None = None

@@ -10,6 +10,8 @@ SLOT_LABEL = "tokenyard.dev/slot"
 CACHE_LABEL = "tokenyard.dev/kvcache"
 CACHE_VOLUME = "tokenyard-cache"
 """Where a pod keeps its downloads, unless on a claim."""
+GUEST_VOLUME_PREFIX = "tokenyard-guest-"
+"""Of the volumes in which a host has its Models' Secrets."""
 
 REVISION_ANNOTATION = "tokenyard.dev/revision"
 """On a pod: the digest of the template that it was made from, less tokenyard's own image."""
@@ -28,12 +30,15 @@ RETRY_ANNOTATION = "tokenyard.dev/retry-at"
 """On a group that has given its GPUs back, in Unix time."""
 EVICTION_ANNOTATION = "tokenyard.dev/eviction"
 """On such a group, if a kubelet was the cause: what it said."""
+HOST_GROUP_ANNOTATION, HOST_NAME_ANNOTATION = "tokenyard.dev/host-group", "tokenyard.dev/host-name"
+"""On a host pod: what `step` knows it by."""
 
 _OURS = "app.kubernetes.io/managed-by=tokenyard"
 STATEFUL_SETS = Resource("apps", "v1", "statefulsets", label_selector=_OURS)
 SERVICES = Resource("", "v1", "services", label_selector=_OURS)
 NETWORK_POLICIES = Resource("networking.k8s.io", "v1", "networkpolicies", label_selector=_OURS)
 BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", label_selector=_OURS)
+REPLICA_SETS = Resource("apps", "v1", "replicasets", label_selector=resources.HOST_LABEL)
 CLAIMS = Resource("", "v1", "persistentvolumeclaims")
 JOBS = Resource("batch", "v1", "jobs")
 PODS = Resource("", "v1", "pods")
@@ -46,6 +51,7 @@ BY_KIND = {
     "Deployment": resources.ENGINE_DEPLOYMENTS,
     "NetworkPolicy": NETWORK_POLICIES,
     "PodDisruptionBudget": BUDGETS,
+    "ReplicaSet": REPLICA_SETS,
     "ResourceClaimTemplate": CLAIM_TEMPLATES,
     "Secret": resources.ENGINE_KEYS,
     "Service": SERVICES,

@@ -1,14 +1,17 @@
 """Engine pods, cut down to what planning reads."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Self
 
+import msgspec
 from kubernetes.utils import parse_quantity
 
 from tokenyard_core.kube.resources import (
+    CONFIG_ANNOTATION,
     ENGINE_CONTAINER,
+    HOST_LABEL,
     MEMBER_LABEL,
     MODEL_LABEL,
     OFFERING_ANNOTATION,
@@ -25,6 +28,7 @@ from tokenyard_core.kube.resources import (
     is_terminating,
     key_of,
 )
+from tokenyard_core.wire.host import Endpoint, HostConfig
 from tokenyard_operator.cluster import kinds
 
 DELETION_COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
@@ -187,6 +191,53 @@ class Pod:
                 if not each.get("ready")
             ),
         )
+
+
+@dataclass(frozen=True, slots=True)
+class HostMarks:
+    """What a host's pod, or the template of it, says of the host."""
+
+    group: str
+    name: str
+    config: str
+    endpoints: Sequence[Endpoint]
+    mounts: frozenset[str]
+    """Each is `secret/NAME` or `configMap/NAME`."""
+
+    @classmethod
+    def read(cls, pod: Object) -> Self:
+        annotations, volumes = (
+            pod["metadata"].get("annotations", {}),
+            pod["spec"].get("volumes", ()),
+        )
+        config = annotations.get(CONFIG_ANNOTATION, "")
+        try:
+            endpoints = msgspec.json.decode(config, type=HostConfig).endpoints
+        except (ValueError, RecursionError):
+            endpoints = []
+        mounts = frozenset(
+            f"{kind}/{each[kind].get(field)}"
+            for each in volumes
+            for kind, field in (("secret", "secretName"), ("configMap", "name"))
+            if kind in each and each["name"].startswith(kinds.GUEST_VOLUME_PREFIX)
+        )
+        group = annotations.get(kinds.HOST_GROUP_ANNOTATION, "")
+        return cls(
+            group, annotations.get(kinds.HOST_NAME_ANNOTATION, ""), config, endpoints, mounts
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class HostPod(Pod):
+    owner: str
+    """The name of its ReplicaSet."""
+    host: HostMarks
+
+    @classmethod
+    def read(cls, obj: Object) -> Self:
+        pod = Pod.read(obj)
+        values = {each.name: getattr(pod, each.name) for each in fields(Pod)}
+        return cls(**values, owner=obj["metadata"]["labels"][HOST_LABEL], host=HostMarks.read(obj))
 
 
 def revision_of(pod: Object) -> str:

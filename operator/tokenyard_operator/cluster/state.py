@@ -11,9 +11,9 @@ from tokenyard_operator.cluster import kinds
 from tokenyard_operator.cluster.claims import Claim
 from tokenyard_operator.cluster.custom_resources import CustomResource, parse_pool
 from tokenyard_operator.cluster.drift import Applied
-from tokenyard_operator.cluster.pods import Pod
+from tokenyard_operator.cluster.pods import HostPod, Pod
 from tokenyard_operator.cluster.store import ObjectStore
-from tokenyard_operator.cluster.workloads import Deployment, StatefulSet
+from tokenyard_operator.cluster.workloads import Deployment, ReplicaSet, StatefulSet
 
 
 class Cluster:
@@ -29,6 +29,7 @@ class Cluster:
         self.pods = ObjectStore(Pod.read)
         self.stateful_sets = ObjectStore(StatefulSet.read)
         self.claims = ObjectStore(Claim.read)
+        self.replica_sets = ObjectStore(ReplicaSet.read)
         self.stores: dict[Resource, ObjectStore[Any]] = {
             resources.MODELS: self.models,
             resources.ADAPTERS: self.adapters,
@@ -39,12 +40,14 @@ class Cluster:
             resources.ENGINE_PODS: self.pods,
             kinds.STATEFUL_SETS: self.stateful_sets,
             kinds.CLAIMS: self.claims,
+            kinds.REPLICA_SETS: self.replica_sets,
         }
         for resource in kinds.BY_KIND.values():
             if resource is not kinds.CLAIM_TEMPLATES:
                 self.stores.setdefault(resource, ObjectStore(Applied.read))
+        self.host_pods: dict[Key, HostPod] = {}
         self.name_records: dict[Key, NameRecord] = {}
-        """Only the leader watches these."""
+        """Only the leader watches these two."""
         self.changed = asyncio.Event()
         """Starts a pass over the Models."""
 
@@ -64,4 +67,5 @@ class Cluster:
         for resource, store in self.stores.items():
             copy.stores[resource].items = dict(store.items)
         copy.name_records = dict(self.name_records)
+        copy.host_pods = dict(self.host_pods)
         return copy

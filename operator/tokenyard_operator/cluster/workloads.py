@@ -1,7 +1,7 @@
 """Deployments and StatefulSets, cut down to what planning reads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
 from tokenyard_core.kube import resources
@@ -18,7 +18,13 @@ from tokenyard_core.kube.resources import (
 )
 from tokenyard_operator.cluster import kinds
 from tokenyard_operator.cluster.drift import Applied
-from tokenyard_operator.cluster.pods import number_in, requests_of, revision_of, unix_time
+from tokenyard_operator.cluster.pods import (
+    HostMarks,
+    number_in,
+    requests_of,
+    revision_of,
+    unix_time,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +99,23 @@ class Deployment(_PodOwner):
                 each["name"] == kinds.CACHE_VOLUME and "hostPath" in each
                 for each in obj["spec"]["template"]["spec"].get("volumes", ())
             ),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaSet(Deployment):
+    """A host's."""
+
+    created_at: float
+    host: HostMarks
+
+    @classmethod
+    def read(cls, obj: Object) -> Self:
+        alike = Deployment.read(obj)
+        return cls(
+            **{each.name: getattr(alike, each.name) for each in fields(Deployment)},
+            created_at=unix_time(obj["metadata"]["creationTimestamp"]),
+            host=HostMarks.read(obj["spec"]["template"]),
         )
 
 

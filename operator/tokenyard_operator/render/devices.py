@@ -34,6 +34,13 @@ def ask_for_gpus(template: Object, model_name: str, pool: GPUPool, gpus: int) ->
         pod["runtimeClassName"] = pool.spec.runtime_class_name
 
 
+def rename_claim_template(pod: Object, unique_by: str) -> None:
+    for each in pod.get("resourceClaims", ()):
+        if each.get("name") == _CLAIM:
+            name = each["resourceClaimTemplateName"]
+            each["resourceClaimTemplateName"] = objects.object_name(name, unique_by=unique_by)
+
+
 def count_claimed(template: Object, pool: GPUPool, gpus: int) -> None:
     """Once `podTemplate` is merged. An engine that has a claim and no GPU limit takes from that
     claim the `gpus` that its command uses."""

@@ -5,7 +5,7 @@ estimate: whatever changes a pod template restarts engines.
 """
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tokenyard_core.engines import Launch, Role
@@ -61,6 +61,7 @@ class Blueprint:
     offering: Offering | None = None
     single_node_claims: Collection[str] = ()
     """Those of its namespace that are ReadWriteOnce."""
+    adjust_launch: Callable[[Launch], Launch] | None = None
 
     @property
     def commit(self) -> str | None:
@@ -134,6 +135,7 @@ def _default_template(blueprint: Blueprint, pool: GPUPool, installation: Install
         if blueprint.cache
         else None,
     )
+    launch = blueprint.adjust_launch(launch) if blueprint.adjust_launch else launch
     container = _engine_container(blueprint, launch, pool, installation)
     pod: Object = {
         "initContainers": [],

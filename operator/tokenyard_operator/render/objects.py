@@ -55,6 +55,20 @@ def owned(
     return stamped({"apiVersion": kind[0], "kind": kind[1], "metadata": metadata, "spec": spec})
 
 
+def shared_by(
+    owners: Iterable[Object], kind: tuple[str, str], name: str, spec: Object, labels: Object
+) -> Object:
+    """An object that goes when the last of its owners does."""
+    ordered = sorted(owners, key=key_of)
+    metadata = {
+        "namespace": ordered[0]["metadata"]["namespace"],
+        "name": name,
+        "labels": labels | MANAGED_BY,
+        "ownerReferences": list(map(_reference, ordered)),
+    }
+    return stamped({"apiVersion": kind[0], "kind": kind[1], "metadata": metadata, "spec": spec})
+
+
 def deployment_key(model: Key, pool: str, *, is_prefill: bool = False, slot: int = 0) -> Key:
     namespace, name = model
     words = [name, "prefill", pool] if is_prefill else [name, pool]

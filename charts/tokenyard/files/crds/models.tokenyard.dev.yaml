@@ -1006,6 +1006,34 @@ spec:
               observedGeneration:
                 type: integer
                 description: The `metadata.generation` that this status describes.
+              places:
+                description: 'With `gpuSharing`: its engines on shared GPUs, which are not counted as
+                  replicas. It has two while it moves, or takes an edit.'
+                type: array
+                items:
+                  type: object
+                  properties:
+                    host:
+                      description: The host's name in its group.
+                      type: string
+                    pool:
+                      description: The GPUPool.
+                      type: string
+                    pod:
+                      type: string
+                      description: The host's pod.
+                    memoryShare:
+                      description: The part of the GPU's memory that the Model takes while it is awake.
+                      type: number
+                    state:
+                      description: '`Awake` or `Asleep` once it serves. Before that `Pending`, `Cold`,
+                        `Starting` or `Failed`.'
+                      type: string
+                  required:
+                  - host
+                  - pool
+                  - memoryShare
+                  - state
               prefill:
                 type: object
                 description: 'With `disaggregation`: the prefill pods, which the other fields here leave

@@ -10,6 +10,7 @@ from tokenyard_core.kube.mirror import Mirror
 from tokenyard_core.kube.resources import ENGINE_PODS, NODES
 from tokenyard_core.specs import GPUPool
 from tokenyard_operator.cluster.events import Event
+from tokenyard_operator.cluster.pods import HostPod
 from tokenyard_operator.cluster.store import wait_at_most
 from tokenyard_operator.controllers.context import ControllerContext
 from tokenyard_operator.controllers.gpu_health.decisions import (
@@ -57,14 +58,16 @@ class GPUHealthController:
 
     def _live_pods(self) -> dict[str, list[EnginePod]]:
         by_node = defaultdict(list)
-        for pod in self._cluster.pods.items.values():
+        for pod in (*self._cluster.pods.items.values(), *self._cluster.host_pods.values()):
             if pod.node and pod.is_live:
                 namespace, name = pod.key
+                guests = pod.host.endpoints if isinstance(pod, HostPod) else ()
                 by_node[pod.node].append(
                     EnginePod(
                         uid=pod.uid,
                         name=f"{namespace}/{name}",
                         model=f"{namespace}/{pod.model}",
+                        guests=tuple(f"{namespace}/{each.model}" for each in guests),
                         created_at=pod.created_at,
                         ready_at=pod.ready_at,
                     )

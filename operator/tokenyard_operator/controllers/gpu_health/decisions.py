@@ -71,6 +71,8 @@ class EnginePod:
     model: str
     created_at: float
     ready_at: float | None
+    guests: tuple[str, ...] = ()
+    """Of a host: its Models, in place of `model`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -141,7 +143,7 @@ def _decide(
         if before and before.outcome is outcome:
             response = before
         else:
-            models = tuple(sorted({pod.model for pod in affected}))
+            models = tuple(sorted({it for pod in affected for it in pod.guests or [pod.model]}))
             response = FaultResponse(
                 outcome, now, models, is_ours and outcome is FaultOutcome.QUARANTINED
             )
@@ -187,6 +189,8 @@ def _to_restart(finding: Finding, affected: Sequence[EnginePod]) -> list[EngineP
     The kubelet restarts those, with a back-off and a log that tell of a bad revision.
     """
     if finding.action is not Action.RESTART_ENGINE or len(finding.pods or ()) != 1:
+        return []
+    if any(pod.guests for pod in affected):  # Its supervisor restarts only the engine at fault.
         return []
     return [pod for pod in affected if pod.ready_at is not None and pod.ready_at <= finding.at]
 

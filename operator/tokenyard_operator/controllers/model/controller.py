@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+import aiohttp
+
 from tokenyard_core.kube.client import ApiError
 from tokenyard_core.kube.mirror import Mirror
 from tokenyard_core.kube.priority_classes import PRIORITY_CLASSES, PriorityClass
 from tokenyard_core.kube.resources import (
     ENGINE_DEPLOYMENTS,
     ENGINE_PODS,
+    HOST_PODS,
     NODES,
     RESERVED_LABEL,
     Key,
@@ -25,7 +28,7 @@ from tokenyard_core.wire.demand import prefill_name
 from tokenyard_core.wire.demand.polling import POLL_S
 from tokenyard_operator.cluster.custom_resources import CustomResource
 from tokenyard_operator.cluster.nodes import NodeHardware
-from tokenyard_operator.cluster.pods import DELETION_COST_ANNOTATION, FIRST_TO_GO
+from tokenyard_operator.cluster.pods import DELETION_COST_ANNOTATION, FIRST_TO_GO, HostPod
 from tokenyard_operator.cluster.store import wait_at_most
 from tokenyard_operator.cluster.writes import Writes
 from tokenyard_operator.controllers.context import ControllerContext
@@ -34,6 +37,8 @@ from tokenyard_operator.controllers.model.engine_logs import EngineLogs
 from tokenyard_operator.controllers.model.facts.reader import FactsReader
 from tokenyard_operator.controllers.model.plan import ClusterPlan, PlanInputs, plan
 from tokenyard_operator.controllers.packing.reservations import Packing
+from tokenyard_operator.controllers.sharing.hosts import HostChanges
+from tokenyard_operator.controllers.sharing.supervisors import Supervisors
 
 MIN_PAUSE_S = 0.05
 MAX_PAUSE_S = 1.0
@@ -72,7 +77,7 @@ class ModelController:
         self._next_pass_s = IDLE_PASS_S
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
+        async with aiohttp.ClientSession() as http, asyncio.TaskGroup() as tasks:
             logs = EngineLogs(self._client, tasks, self._changed.set)
             facts = FactsReader(self._context, tasks, self._changed.set)
             nodes = Mirror(NODES, NodeHardware.read, self._changed.set)
@@ -82,6 +87,7 @@ class ModelController:
             while not (nodes.is_synced and classes.is_synced):
                 self._changed.clear()
                 await self._changed.wait()
+            supervisors = await self._follow_hosts(tasks, http)
             planned: ClusterPlan | None = None
             while True:
                 self._changed.clear()
@@ -98,6 +104,8 @@ class ModelController:
                     demand={name: self._gateways.demand_for(name) for name in names},
                     rendered=planned.rendered if planned else {},
                     pools=planned.pools if planned else {},
+                    host_states=supervisors.states,
+                    guests=planned.guests if planned else {},
                     states=planned.states if planned else {},
                     faults=planned.faults if planned else unhealthy_pods.PodFaultHistory(),
                     packing=planned.packing if planned else Packing(),
@@ -111,10 +119,45 @@ class ModelController:
                 facts.follow(planned.sources)
                 self._next_pass_s = POLL_S if planned.follows_clock else IDLE_PASS_S
                 await self._write_all(planned.keys, planned.writes)
+                await self._write_hosts(planned.hosts)
                 await asyncio.gather(*(self._reserve(*it) for it in planned.packing.labels.items()))
                 await wait_at_most(self._changed, self._next_pass_s)
                 # Let a burst of events gather, and leave the watches most of the processor.
                 await asyncio.sleep(min(max(MIN_PAUSE_S, 3 * planning_s), MAX_PAUSE_S))
+
+    async def _follow_hosts(
+        self, tasks: asyncio.TaskGroup, http: aiohttp.ClientSession
+    ) -> Supervisors:
+        """Returns once they are known: a move would otherwise lose the place that it is leaving."""
+        is_synced = asyncio.Event()
+
+        def on_change() -> None:
+            self._cluster.host_pods = pods.items
+            self._changed.set()
+            is_synced.set()
+
+        pods = Mirror(HOST_PODS, HostPod.read, on_change)
+        tasks.create_task(pods.run(self._client, self._watch_timeout_s))
+        await is_synced.wait()
+        supervisors = Supervisors(self._cluster, self._installation.root_key)
+        await supervisors.poll(http)
+        tasks.create_task(supervisors.run(http))
+        return supervisors
+
+    async def _write_hosts(self, changes: HostChanges) -> None:
+        models = self._cluster.models.items
+        for obj in changes.apply:
+            owners = ((key_of(obj)[0], it["name"]) for it in obj["metadata"]["ownerReferences"])
+            await self._apply(obj, [models[key] for key in owners if key in models])
+        writes = [self._writer.patch(*each) for each in changes.annotate]
+        removals = [self._writer.delete(each.resource, each.key) for each in changes.delete]
+        for write in (*writes, *removals):
+            try:
+                await write
+            except ApiError as error:
+                level = logging.DEBUG if error.is_stale else logging.WARNING
+                log.log(level, "Cannot change a host: %s", error)
+                self._next_pass_s = min(self._next_pass_s, RETRY_S)
 
     async def _write_all(self, secrets: Sequence[Object], writes: Sequence[Writes]) -> None:
         # Keys first: a pod that starts before its key changes would keep the old one.

@@ -177,9 +177,8 @@ def _diagnose_container(
 
     ended = _failed_run(container)
     is_download = container.is_init and container.name == FETCH_CONTAINER
-    failure = read_failure(ended.get("message", "")) if is_download else None
-    if failure and (reason := _DOWNLOAD_FAILURES.get(failure[0])):
-        return Diagnosis(reason, f"Pod {name} cannot download the weights: {failure[1]}")
+    if is_download and (failure := download_failure(name, ended.get("message", ""))):
+        return failure
     previous = bool(ended) and "terminated" not in container.state
     query = LogQuery(
         pod.key, container.name, container.restarts, previous, bool(ended), model.engine
@@ -195,6 +194,13 @@ def _diagnose_container(
         )
     if container.name == ENGINE_CONTAINER:
         return Diagnosis(ReadyReason.LOADING, f"{subject} is loading the model.")
+    return None
+
+
+def download_failure(pod: str, log: str) -> Diagnosis | None:
+    failure = read_failure(log)
+    if failure and (reason := _DOWNLOAD_FAILURES.get(failure[0])):
+        return Diagnosis(reason, f"Pod {pod} cannot download the weights: {failure[1]}")
     return None
 
 

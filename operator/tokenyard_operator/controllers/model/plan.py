@@ -6,7 +6,7 @@ each namespace's keys.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from tokenyard_autoscaler import Decision, ModelObservation, ModelState, Observed, step
@@ -14,6 +14,7 @@ from tokenyard_autoscaler.from_specs import pool_of
 from tokenyard_autoscaler.solver.placement import Ledger
 from tokenyard_core.kube.priority_classes import PriorityClass
 from tokenyard_core.kube.resources import Object, is_terminating
+from tokenyard_core.offerings import Offering, Shape
 from tokenyard_core.specs import GPUPool, Model
 from tokenyard_operator.cluster.custom_resources import Invalid
 from tokenyard_operator.cluster.installation import Installation
@@ -50,6 +51,10 @@ from tokenyard_operator.controllers.model.workload import (
     workloads_of,
 )
 from tokenyard_operator.controllers.packing.reservations import Packing, plan_packing
+from tokenyard_operator.controllers.sharing.guests import Guest, host_memory_bytes, with_guest
+from tokenyard_operator.controllers.sharing.hosts import HostChanges, Hosts
+from tokenyard_operator.controllers.sharing.live_hosts import HostStates
+from tokenyard_operator.controllers.sharing.outcomes import with_places
 from tokenyard_operator.render import multi_node, objects
 from tokenyard_operator.render.kv_cache import plan_cache
 
@@ -67,12 +72,14 @@ class PlanInputs:
     priority_classes: Sequence[PriorityClass] = ()
     demand: Mapping[str, DemandReports] = field(default_factory=dict)
     """By served name."""
+    host_states: HostStates = field(default_factory=dict)
     states: Mapping[str, ModelState] = field(default_factory=dict)
     faults: unhealthy_pods.PodFaultHistory = field(default_factory=unhealthy_pods.PodFaultHistory)
     packing: Packing = field(default_factory=Packing)
+    guests: Mapping[str, Guest] = field(default_factory=dict)
     rendered: Mapping[str, RenderedRole] = field(default_factory=dict)
     pools: Mapping[str, GPUPool] = field(default_factory=dict)
-    """These five are the last plan's."""
+    """These six are the last plan's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +93,8 @@ class ClusterPlan:
     rendered: Mapping[str, RenderedRole]
     pools: Mapping[str, GPUPool]
     """Those that could be used."""
+    guests: Mapping[str, Guest]
+    hosts: HostChanges
     sources: Mapping[str, FactsRequest]
     """Those whose facts the next plan should be given, by `source_id`."""
     logs: set[LogQuery]
@@ -111,6 +120,7 @@ def plan(
     states: dict[str, ModelState] = {}
     findings: dict[str, Findings] = defaultdict(Findings)
     logs: set[LogQuery] = set()
+    guests: dict[str, Guest] = {}
     given = AdmissionContext(
         cluster=cluster,
         installation=installation,
@@ -145,6 +155,7 @@ def plan(
                 states[workload.name] = states[workload.name].refused(now.timestamp())
         else:
             admitted = admit(workload, role, given, findings[workload.model.uid])
+            admitted = with_guest(admitted, findings[workload.model.uid], known.guests, guests)
         if isinstance(admitted, Diagnosis):
             outcomes[workload.name] = RoleChanges(admitted, is_held=True)
             reserved += autoscaler_input.reservations(workload, pools)
@@ -160,12 +171,13 @@ def plan(
             [name for name, each in crashes.items() if each.is_out_of_gpu_memory],
             known.priority_classes,
         )
-        observations.append(seen)
+        guest = guests.get(workload.name)
+        observations.append(replace(seen, sharing=guest.sharing) if guest else seen)
 
     packing = plan_packing(
         pools.values(),
         known.nodes,
-        cluster.pods.items.values(),
+        [*cluster.pods.items.values(), *cluster.host_pods.values()],
         {key for workload, role in runnable for key in autoscaler_input.movable(workload, role)},
         known.packing,
         now.timestamp(),
@@ -177,8 +189,14 @@ def plan(
         )
         for seen, (workload, _) in zip(observations, runnable, strict=True)
     ]
-    offers = [pool_of(pool) for pool in pools.values()]
-    observed = Observed([*reserved, *observations], offers, installation.power_budget_w)
+    hosts = Hosts(cluster, known.host_states, [it[0] for it in models], guests, pools, known.nodes)
+    offers = [pool_of(pool, host_memory_bytes(pool, known.nodes)) for pool in pools.values()]
+    observed = Observed(
+        [*reserved, *hosts.reservations(), *observations],
+        offers,
+        installation.power_budget_w,
+        list(hosts.observed(now.timestamp())),
+    )
     decisions, stepped = step(observed, states, now.timestamp())
     states = {name: stepped.get(name, state) for name, state in states.items()}
     context = PlanContext(
@@ -207,6 +225,11 @@ def plan(
             workload.replicas, demand, known.faults, context.now
         )
 
+    for workload, *_ in models:
+        name = workload.name
+        outcomes[name] = with_places(
+            outcomes[name], workload, decisions.get(name), hosts, known.logs
+        )
     reports = [
         [RoleReport(role, outcomes[role.name], decided.get(role.name)) for role in roles]
         for roles in models
@@ -236,6 +259,8 @@ def plan(
         packing=packing,
         rendered={name: it for each in findings.values() for name, it in each.rendered.items()},
         pools=valid,
+        guests=guests,
+        hosts=hosts.converge(decisions, offers, installation),
         sources={it.source: it.request for it in findings.values() if it.source and it.request},
         logs=logs | {log for roles in reports if (log := diagnosis_of(roles).log)},
         follows_clock=any(
@@ -253,6 +278,14 @@ def _spare_room(observed: Observed, decisions: Mapping[str, Decision]) -> Ledger
         for offering in model.offerings:
             replicas = decisions[model.name].replicas.get(offering.name, 0)
             spare.take(offering, replicas, model.standing.namespace)
+    hosts = {
+        (model.sharing.group, place.host): (place.pool, model.standing.namespace)
+        for model in observed.models
+        if model.sharing
+        for place in decisions[model.name].places
+    }
+    for pool, namespace in hosts.values():
+        spare.take(Offering(pool, Shape(), None), 1, namespace)
     return spare
 
 

@@ -69,6 +69,10 @@ class RoleChanges:
     """Every wanted replica is ready, and no other runs."""
     is_waiting: bool = False
     """An imposed change has not begun, for want of a turn or of room."""
+    places: Sequence[Object] = ()
+    """The status of each engine that it has on a host."""
+    hosted_names: Collection[str] = ()
+    """The names that those serve."""
 
 
 @dataclass(slots=True)

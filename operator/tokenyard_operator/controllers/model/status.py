@@ -71,7 +71,8 @@ def model_status(roles: Sequence[RoleReport], findings: Findings, now: datetime)
     decode, finding = roles[0], diagnosis_of(roles)
     model = decode.workload.model
     name = served_name(model.raw) if decode.workload.holds_name else None
-    if name and any(pod.is_ready and pod.served_name == name for pod in decode.workload.pods):
+    served = {pod.served_name for pod in decode.workload.pods if pod.is_ready}
+    if name and (name in served or name in decode.outcome.hosted_names):
         available = True, "Serving", f"Requests for {name} are served."
     elif decode.decided and decode.decided.is_asleep:
         available = False, "Asleep", "A request waits for it to start."
@@ -98,6 +99,8 @@ def model_status(roles: Sequence[RoleReport], findings: Findings, now: datetime)
     status["rollout"] = findings.rollout
     if name:
         status["servedName"] = name
+    if decode.outcome.places:
+        status["places"] = list(decode.outcome.places)
     if len(roles) > 1:
         status["prefill"] = _role_status(roles[1], findings, now)
     return status

@@ -197,10 +197,17 @@ def workloads_of(cluster: Cluster) -> Iterator[list[Workload]]:
         for is_prefill in (False, True)
     }
     _add_what_runs(cluster, roles)
+    refused_hosts = {
+        (namespace, endpoint.model)
+        for (namespace, _), host in cluster.replica_sets.items.items()
+        if host.is_cache_path_refused
+        for endpoint in host.host.endpoints
+    }
     for model in models:
         decode, prefill = (roles[*model.key, is_prefill] for is_prefill in (False, True))
         record = RolloutRecord.read(model, _adapter_needs(decode))
-        if any(it.is_cache_path_refused for it in (*decode.deployments, *prefill.deployments)):
+        controllers = *decode.deployments, *prefill.deployments
+        if model.key in refused_hosts or any(it.is_cache_path_refused for it in controllers):
             record = replace(record, is_cache_path_refused=True)
         record = _with_refusal(record, [decode, prefill])
         decode.rollout = prefill.rollout = record

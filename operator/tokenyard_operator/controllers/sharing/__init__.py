@@ -1,0 +1,1 @@
+"""Hosts: pods whose GPU the Models of a group share. `step` says who lives where."""
