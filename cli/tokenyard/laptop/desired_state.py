@@ -11,10 +11,11 @@ from tokenyard.laptop.sizing import (
     facts_of,
     host_tier_bytes,
     local_offerings,
+    local_pools,
 )
 from tokenyard.source_facts import beside
-from tokenyard_autoscaler import Pool
-from tokenyard_autoscaler.from_specs import pool_of
+from tokenyard_autoscaler import Pool, Sharing
+from tokenyard_autoscaler.from_specs import pool_of, sharing_of
 from tokenyard_autoscaler.observed import pool_in
 from tokenyard_core.engines import Engine, Launch, Role
 from tokenyard_core.facts import ModelFacts
@@ -103,6 +104,10 @@ class DesiredState:
     tenants: Sequence[Tenant] = ()
     routes: Sequence[ModelRoute] = ()
     priority_classes: Sequence[PriorityClass] = ()
+    sharing: Mapping[str, Sharing] = field(default_factory=dict)
+    """By role, for those that may share a GPU."""
+    guest_templates: Mapping[tuple[str, str], ReplicaTemplate] = field(default_factory=dict)
+    """By role and pool: what such a role is on one GPU, before it is given its share."""
 
 
 EMPTY = DesiredState(roles={}, pools=(), served={}, seniority=(), notes=())
@@ -140,6 +145,8 @@ def desired_state(loaded: Loaded, readings: Readings, before: DesiredState = EMP
     pools = loaded.pools or [ANY_NODE]
     roles: dict[str, LocalRole] = {}
     known: dict[str, ModelFacts] = {}
+    sharing: dict[str, Sharing] = {}
+    guests: dict[tuple[str, str], ReplicaTemplate] = {}
     problems = []
     for name, model in served.items():
         key = local_name(model)
@@ -149,12 +156,15 @@ def desired_state(loaded: Loaded, readings: Readings, before: DesiredState = EMP
         document = entries[key][1].document
         facts, unread = facts_of(model, document.file, readings)
         notes += [document.problem(("spec", "source"), unread)] if unread else []
+        placed = model if loaded.pools else _anywhere(model)
         try:
-            for role in _roles(
-                model if loaded.pools else _anywhere(model), document.file, facts, pools, caches
-            ):
+            for role in _roles(placed, document.file, facts, pools, caches):
                 roles[role.name] = role
                 known |= {role.name: facts} if facts else {}
+            if shared := model.spec.gpu_sharing:
+                group, usable = local_name(model, shared.group), local_pools(model, facts, pools)
+                sharing[key] = sharing_of(group, placed.spec, facts, usable)
+                guests |= _guest_templates(placed, document.file, facts, sharing[key], pools)
         except ValueError as error:
             if model.spec.replicas != 0:
                 problems.append(document.problem(("spec",), str(error)))
@@ -178,6 +188,8 @@ def desired_state(loaded: Loaded, readings: Readings, before: DesiredState = EMP
         tenants=loaded.of(Tenant),
         routes=names.routes,
         priority_classes=loaded.priority_classes,
+        sharing=sharing,
+        guest_templates=guests,
     )
 
 
@@ -219,6 +231,20 @@ def _roles(
             templates=templates,
             revisions={offering: each.revision for offering, each in templates.items()},
         )
+
+
+def _guest_templates(
+    model: Model, file: str, facts: ModelFacts | None, sharing: Sharing, pools: Sequence[GPUPool]
+) -> dict[tuple[str, str], ReplicaTemplate]:
+    key, commit, templates = local_name(model), facts.commit if facts else None, {}
+    for pool in pools:
+        if footprint := sharing.footprints.get(pool.name):
+            offering = footprint.offering
+            launch = launch_of(model, facts, offering, LOOPBACK, 0, pool.spec.accelerator)
+            templates[key, pool.name] = _template(
+                key, model, offering.name, _local(launch, file), commit, {}
+            )
+    return templates
 
 
 def _template(

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tokenyard.laptop.desired_state import DesiredState, local_name
+from tokenyard.laptop.processes.host import LocalGuest
 from tokenyard.laptop.processes.replica import LocalReplica
 from tokenyard_autoscaler import Decision
 from tokenyard_core.specs import Model
@@ -15,7 +16,7 @@ from tokenyard_gateway.discovery.source import RoleAdvice, ServedModel, Standing
 def fleet_snapshot(
     desired: DesiredState,
     holders: Mapping[str, Model],
-    replicas: Collection[LocalReplica],
+    replicas: Collection[LocalReplica | LocalGuest],
     decisions: Mapping[str, Decision],
     explanations: Mapping[str, ScalingDecision],
 ) -> list[ServedModel]:
@@ -25,7 +26,7 @@ def fleet_snapshot(
         offerings = desired.roles[name].offerings if name in desired.roles else {}
         prices = {each.name: each.price_per_hour for each in offerings.values()}
         backends = [
-            replace(it, price_per_hour=prices.get(each.template.offering))
+            it if it.hosted else replace(it, price_per_hour=prices.get(each.template.offering))
             for each in replicas
             if (it := each.backend) and each.template.demand_name == demand_name
         ]
@@ -55,7 +56,7 @@ def fleet_snapshot(
     return fleet
 
 
-def _failures(replicas: Collection[LocalReplica]) -> Standing:
+def _failures(replicas: Collection[LocalReplica | LocalGuest]) -> Standing:
     if (failed := next((each for each in replicas if each.failure), None)) is None:
         return Standing()
     reason = "Degraded" if any(each.backend for each in replicas) else "Failing"

@@ -10,6 +10,7 @@ from tokenyard.laptop.desired_state import (
     LocalRole,
     ReplicaTemplate,
 )
+from tokenyard.laptop.host_plan import Guest, GuestState, observed_hosts, plan_guests
 from tokenyard_autoscaler import Decision, ModelObservation, ModelState, Observed, step
 from tokenyard_autoscaler.observed import pool_in
 from tokenyard_operator.controllers.model import unhealthy_pods
@@ -30,6 +31,8 @@ class ReplicaPlan:
     decisions: Mapping[str, Decision] = field(default_factory=dict)
     states: Mapping[str, ModelState] = field(default_factory=dict)
     faults: PodFaultHistory = field(default_factory=PodFaultHistory)
+    guests: Sequence[Guest] = ()
+    """All the engines that should be on shared GPUs."""
 
 
 def plan_replicas(
@@ -38,6 +41,7 @@ def plan_replicas(
     demand: Mapping[str, DemandReports],
     before: ReplicaPlan,
     now: float,
+    guests: Mapping[Guest, GuestState] = {},
 ) -> ReplicaPlan:
     """`demand` is by role. This may spend seconds in the solver."""
     own = {name: [it for it in running if it.model == name] for name in desired.roles}
@@ -46,8 +50,9 @@ def plan_replicas(
         last = before.decisions[name].replicas if name in before.decisions else {}
         placed = Counter(role.counted_as(pool_in(it), it) for it in Counter(last).elements())
         seen = observe(role, own[name], placed, demand[name], (), desired.priority_classes)
-        observations.append(_capped(seen, role))
-    decisions, states = step(Observed(observations, desired.pools), before.states, now)
+        observations.append(_capped(replace(seen, sharing=desired.sharing.get(name)), role))
+    observed = Observed(observations, desired.pools, hosts=observed_hosts(guests))
+    decisions, states = step(observed, before.states, now)
 
     start: list[ReplicaTemplate] = []
     kept: set[ReplicaState] = set()
@@ -70,7 +75,9 @@ def plan_replicas(
             unhealthy += unhealthy_pods.next_to_go(due, all(it.is_ready for it in current))
     retire = [each.name for each in running if each not in kept]
     faults = before.faults.after(failing, unhealthy, now)
-    return ReplicaPlan(start, retire, unhealthy, decisions, states, faults)
+    served = {running[each].demand_name for each in kept if each.is_ready}
+    hosted = plan_guests(desired, decisions, guests, served)
+    return ReplicaPlan(start, retire, unhealthy, decisions, states, faults, hosted)
 
 
 def _capped(observation: ModelObservation, role: LocalRole) -> ModelObservation:

@@ -91,8 +91,7 @@ def local_offerings(
     """Never empty. Raises ValueError, which says why the role cannot run."""
     if facts and not role.engine.is_simulated and (held := why_held(role, facts, has_run=False)):
         raise ValueError(held.message)
-    if role.engine.is_simulated and facts and facts.architecture != profiles.LLAMA_8B:
-        pools = [pool if gpu_of(pool) else _with_simulated_card(pool) for pool in pools]
+    pools = local_pools(role, facts, pools)
     offered = sizing.role_offerings(
         role.spec, declared, sizing.SizingInputs(facts=facts, pools=pools)
     )
@@ -104,6 +103,15 @@ def local_offerings(
     if all(problems):
         raise ValueError(next(iter(problems), "None of its pools is in these files."))
     return [each for each, problem in zip(offered, problems, strict=True) if not problem]
+
+
+def local_pools(
+    role: Model, facts: ModelFacts | None, pools: Sequence[GPUPool]
+) -> Sequence[GPUPool]:
+    """With a card for a simulated engine whose speed depends on it."""
+    if role.engine.is_simulated and facts and facts.architecture != profiles.LLAMA_8B:
+        return [pool if gpu_of(pool) else _with_simulated_card(pool) for pool in pools]
+    return pools
 
 
 def host_tier_bytes(role: Model, facts: ModelFacts | None, offering: Offering) -> int:

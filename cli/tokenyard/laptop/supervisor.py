@@ -15,8 +15,10 @@ from tokenyard.laptop.adapters import keep_warm
 from tokenyard.laptop.console import say, warn
 from tokenyard.laptop.desired_state import DesiredState, ReplicaTemplate
 from tokenyard.laptop.fleet_snapshot import fleet_snapshot
+from tokenyard.laptop.host_plan import HostKey
 from tokenyard.laptop.processes.caches import LocalCaches
 from tokenyard.laptop.processes.command_lines import CommandLines
+from tokenyard.laptop.processes.host import LocalHost
 from tokenyard.laptop.processes.replica import LocalReplica
 from tokenyard.laptop.replica_plan import ReplicaPlan, plan_replicas
 from tokenyard_core.specs import Model
@@ -47,6 +49,7 @@ class Supervisor:
         self._changed = asyncio.Event()
         self._publish: Publish | None = None
         self.replicas: dict[str, LocalReplica] = {}
+        self._hosts: dict[HostKey, LocalHost] = {}
         self._holders = dict(desired.served)
         """Also the last holders of names that were given up, whose replicas may still serve."""
         self._announced: set[str] = set()
@@ -100,7 +103,10 @@ class Supervisor:
             name: {feed.identity: feed.demand_for(role.demand_name)}
             for name, role in desired.roles.items()
         }
-        plan = await asyncio.to_thread(plan_replicas, desired, running, demand, self._plan, now)
+        guests = {key: it.state for host in self._hosts.values() for key, it in host.guests.items()}
+        plan = await asyncio.to_thread(
+            plan_replicas, desired, running, demand, self._plan, now, guests
+        )
         self._report_decisions(plan, now)
         self._plan = plan
         for name in plan.retire:
@@ -113,7 +119,27 @@ class Supervisor:
             replica = self._new_replica(template, client)
             self.replicas[replica.name] = replica
             tasks.create_task(replica.run())
+        self._seat_guests(plan, client, tasks)
         self._publish_fleet()
+
+    def _seat_guests(
+        self, plan: ReplicaPlan, client: httpx.AsyncClient, tasks: asyncio.TaskGroup
+    ) -> None:
+        for guest in plan.guests:
+            if (host := self._hosts.get(guest.host)) is None:
+                name = f"{guest.host.group.replace('/', '.')}-{guest.host.name}"
+                folder = self._logs / self._numbered(f"{name}.host")
+                host = LocalHost(name, folder, self._commands, client, self._changed.set)
+                self._hosts[guest.host] = host
+                tasks.create_task(host.run())
+            if guest not in host.guests:
+                host.add(guest, self._numbered(guest.template.model))
+        prices = {pool.name: pool.price_per_hour for pool in self.desired.pools}
+        for key, host in self._hosts.items():
+            for guest in host.guests.keys() - plan.guests:
+                host.remove(guest)
+            host.apply(prices.get(key.pool))
+        self._hosts = {key: host for key, host in self._hosts.items() if host.guests}
 
     def _report_decisions(self, plan: ReplicaPlan, now: float) -> None:
         for name, decision in plan.decisions.items():
@@ -126,10 +152,13 @@ class Supervisor:
                 warn(f"note: {name}: {decision.shortfall}")
 
     def _new_replica(self, template: ReplicaTemplate, client: httpx.AsyncClient) -> LocalReplica:
-        stem = template.model.replace("/", ".").replace("#", "-")
-        name = f"{stem}-{next(self._numbers[stem])}"
+        name = self._numbered(template.model)
         log = self._logs / f"{name}.log"
         return LocalReplica(name, template, log, self._commands, client, self._changed.set)
+
+    def _numbered(self, name: str) -> str:
+        stem = name.replace("/", ".").replace("#", "-")
+        return f"{stem}-{next(self._numbers[stem])}"
 
     def _pin(self, adapter_commits: Mapping[str, str]) -> None:
         if adapter_commits != self._adapter_commits:
@@ -143,10 +172,11 @@ class Supervisor:
             name: [it.at_commit(self._adapter_commits.get(it.ref.engine_name)) for it in declared]
             for name, declared in self.desired.adapters.items()
         }
+        guests = (each for host in self._hosts.values() for each in host.guests.values())
         self._fleet = fleet_snapshot(
             dataclasses.replace(self.desired, adapters=adapters),
             self._holders,
-            self.replicas.values(),
+            [*self.replicas.values(), *guests],
             self._plan.decisions,
             self._explanations,
         )

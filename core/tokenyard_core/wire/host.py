@@ -62,8 +62,6 @@ class Endpoint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Estimates, until the host has timed its own."""
     is_kept_started: bool = True
     """Otherwise it stays cold until it is claimed."""
-    is_leaving: bool = False
-    """It has a successor, here or elsewhere. Gateways choose it only if they have no other."""
     weights_identity: str | None = None
     context_tokens: int | None = None
     """What `command` serves, since a gateway cannot ask an engine that sleeps."""

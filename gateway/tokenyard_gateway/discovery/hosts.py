@@ -22,7 +22,7 @@ def hosted_backend(host: Host, endpoint: Endpoint, key: str, offering: str) -> B
         offering,
         price_per_hour=None if price is None else price * share,
         weights_identity=endpoint.weights_identity,
-        hosted=Hosted(host, endpoint.name, share, endpoint.context_tokens, endpoint.is_leaving),
+        hosted=Hosted(host, endpoint.name, share, endpoint.context_tokens),
     )
 
 

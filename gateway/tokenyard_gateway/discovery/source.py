@@ -43,7 +43,6 @@ class Hosted:
     """What the host knows it by."""
     memory_share: float
     context_tokens: int | None = None
-    is_leaving: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +72,7 @@ class Backend:
         return self.offering and self.offering.partition("/")[0]
 
     def is_same_server(self, other: "Backend") -> bool:
-        """A new price, or a successor, leaves its health, connections and leases as they are."""
+        """A new price leaves its health, connections and leases as they are."""
         if bool(self.hosted) != bool(other.hosted):
             return False
         return self == replace(other, price_per_hour=self.price_per_hour, hosted=self.hosted)

@@ -142,9 +142,9 @@ class LiveModel:
             adapters_per_batch=self.spec.adapters_per_batch if backend.sidecar_url else 0,
         )
         offering = self.spec.offerings.get(backend.offering or "")
-        if hosted := backend.hosted:
+        if backend.hosted:
             prior = offering.step if offering else None
-            return replace(info, prior=prior, is_shared=True, is_leaving=hosted.is_leaving)
+            return replace(info, prior=prior, is_shared=True)
         # An estimate by which a running replica could not run says nothing of it.
         if not (offering and offering.gpu and offering.kv_tokens):
             return info

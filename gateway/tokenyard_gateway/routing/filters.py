@@ -27,8 +27,7 @@ class Candidates:
     """Make a new one whenever the fleet changes."""
 
     def __init__(self, replicas: Iterable[Replica]) -> None:
-        available = [replica for replica in replicas if replica.available]
-        self.available = [each for each in available if not each.info.is_leaving] or available
+        self.available = [replica for replica in replicas if replica.available]
         self._shares_gpus = any(replica.info.is_shared for replica in self.available)
         contexts = {replica: replica.info.context_tokens or inf for replica in self.available}
         self._longest_context_tokens = max(contexts.values(), default=inf)

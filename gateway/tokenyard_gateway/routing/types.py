@@ -79,8 +79,6 @@ class ReplicaInfo:
     adapters_per_batch: int = 0
     is_shared: bool = False
     """Other models' engines use its GPU too, so its speed says nothing of its offering's."""
-    is_leaving: bool = False
-    """It is chosen only while no other is available."""
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.latency import StepModel, attention_pairs, gpu_catalogue, roofline
 from tokenyard_core.latency.architecture import Architecture
+from tokenyard_core.latency.memory import Budget
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.latency.wake import USUAL_WAKE_S, wake_s
 from tokenyard_lab.engine.speeds import experts_read_s, true_step
@@ -123,14 +124,19 @@ def profile_of(
     )
 
 
-def profile_on(accelerator: str, model: Architecture = LLAMA_8B, tensor: int = 1) -> EngineProfile:
+def profile_on(
+    accelerator: str, model: Architecture = LLAMA_8B, tensor: int = 1, memory_share: float = 1.0
+) -> EngineProfile:
     """One replica on `tensor` GPUs. Raises ValueError, with what would do."""
     name = "Llama-3.1-8B" if model == LLAMA_8B else "the model"
     if tensor not in model.tensor_sizes:
         choices = ", ".join(map(str, model.tensor_sizes))
         raise ValueError(f"--tensor {tensor} does not divide the heads of {name}: use {choices}")
     gpu = gpu_catalogue.find_gpu(accelerator)
-    if gpu and (guess := roofline.estimate(model, gpu, tensor)).fits:
+    if gpu and roofline.estimate(model, gpu, tensor).fits:
+        guess = roofline.estimate_shape(model, gpu, Shape(tensor), Budget(memory_share))
+        if not guess.fits:
+            raise ValueError(f"{name} does not fit {memory_share:g} of {accelerator}: give it more")
         return profile_of(model, gpu, Shape(tensor), guess.kv_capacity_tokens, guess.context_tokens)
     cards = [it.name for it in gpu_catalogue.CATALOGUE if roofline.estimate(model, it, tensor).fits]
     sizes = [n for n in model.tensor_sizes if gpu and roofline.estimate(model, gpu, n).fits]

@@ -25,6 +25,9 @@ def engine(
     kv_cache_tokens: Annotated[
         int | None, Option(min=2, help="KV cache size.", show_default="what the GPU has room for")
     ] = None,
+    gpu_memory_utilization: Annotated[
+        float, Option(min=0.01, max=1, help="The share of the GPU's memory to take.")
+    ] = 1.0,
     block_size: Annotated[int, Option(min=1, help="Tokens in a prefix cache block.")] = 16,
     max_num_seqs: Annotated[int, Option(min=1, help="Sequences in a step.")] = 1024,
     max_num_batched_tokens: Annotated[int, Option(min=1, help="Tokens in a step.")] = 8192,
@@ -80,7 +83,9 @@ def engine(
             profile = msgspec.json.decode(profile_json, type=profiles.EngineProfile)
         else:
             architecture = profiles.facts_for(source).architecture
-            profile = profiles.profile_on(accelerator, architecture, tensor or 1)
+            profile = profiles.profile_on(
+                accelerator, architecture, tensor or 1, gpu_memory_utilization
+            )
             profile = replace(profile, context_tokens=architecture.max_context_tokens)
         profile = replace(
             profile,

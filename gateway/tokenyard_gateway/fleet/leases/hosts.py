@@ -64,14 +64,13 @@ def _take_report(
 
 
 def _redirect_waiting(model: LiveModel) -> None:
-    """Nobody waits for an engine to start, or for one that is leaving, while another can serve."""
+    """Nobody waits for an engine to start while another can serve, now or after a wake."""
 
-    def is_last_resort(pod: Pod) -> bool:
-        hosted, engine = pod.backend.hosted, pod.engine
-        return bool(hosted and (hosted.is_leaving or engine is None or engine.is_stalled))
+    def is_stalled(pod: Pod) -> bool:
+        return pod.engine.is_stalled if pod.engine else pod.backend.hosted is not None
 
     pods = model.pods.values()
-    if any(model.ejector.in_service(pod) and not is_last_resort(pod) for pod in pods):
-        for pod in filter(is_last_resort, pods):
-            if pod.engine:
+    if any(model.ejector.in_service(pod) and not is_stalled(pod) for pod in pods):
+        for pod in pods:
+            if pod.engine and pod.engine.is_stalled:
                 pod.engine.send_away()
