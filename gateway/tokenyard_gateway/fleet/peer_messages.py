@@ -9,7 +9,7 @@ import msgspec
 from tokenyard_gateway.routing.peers.updates import Placement, Updates
 from tokenyard_gateway.routing.state.block_hashes import BLOCK_BYTES
 
-CHANNEL = "tokenyard:routing:1"
+CHANNEL = "tokenyard:routing:2"
 """The number changes with the format, so that two releases never misread each other."""
 
 _MAX_MESSAGE_BYTES = 16 * 2**20

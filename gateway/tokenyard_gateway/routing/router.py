@@ -16,7 +16,8 @@ from tokenyard_gateway.routing.planned_shares import PlannedShares
 from tokenyard_gateway.routing.policies import DEFAULT_POLICY, POLICIES
 from tokenyard_gateway.routing.policies.base import MatchedRequest, Policy, RoutingContext
 from tokenyard_gateway.routing.policies.load_costs import as_sent
-from tokenyard_gateway.routing.queues.lines import Waiting
+from tokenyard_gateway.routing.queues.background import BackgroundQueue
+from tokenyard_gateway.routing.queues.lines import Outcomes, Waiting
 from tokenyard_gateway.routing.queues.queue import Queue
 from tokenyard_gateway.routing.queues.tenant_accounts import TenantAccounts
 from tokenyard_gateway.routing.state.block_hashes import whole_blocks
@@ -29,6 +30,7 @@ from tokenyard_gateway.routing.state.sessions import Sessions
 from tokenyard_gateway.routing.state.traffic_stats import TrafficStats
 from tokenyard_gateway.routing.types import (
     NO_BACKEND,
+    NO_SHARE,
     Refusal,
     ReplicaInfo,
     ReplicaSnapshot,
@@ -72,6 +74,8 @@ class Router:
         self._queue = Queue(
             self._context, self._accounts, overload, self._calibration, self._rematch
         )
+        self._background_accounts = TenantAccounts(self._workload, overload, is_background=True)
+        self._background = BackgroundQueue(self._context, self._background_accounts, self._rematch)
         self._decided: dict[Waiting, InFlightRequest | Refusal] = {}
         self.configure(policy, slo_ttft_s, slo_tpot_s)
 
@@ -94,14 +98,23 @@ class Router:
 
     @property
     def waiting(self) -> int:
-        """The requests that wait for room, which leaves out those that wait for a replica."""
+        """The online requests that wait for room, and not for a replica."""
         queue = self._queue
-        return len(queue) + len(self._decided) - queue.held - len(queue.too_long)
+        decided = sum(not waiting.share.tier for waiting in self._decided)
+        return len(queue) + decided - queue.held - len(queue.too_long)
 
     @property
     def held(self) -> int:
         """The requests that wait for the model to wake."""
         return self._queue.held
+
+    @property
+    def background(self) -> tuple[int, int]:
+        """This gateway's flex and batch requests: those that wait, and those that run."""
+        return len(self._background), len(self._background.running)
+
+    def set_flex_wait(self, wait_s: float) -> None:
+        self._background.flex_wait_s = wait_s
 
     @property
     def awaited_contexts(self) -> list[int]:
@@ -240,6 +253,8 @@ class Router:
         may_wait: bool = True,
     ) -> InFlightRequest | Waiting | Refusal:
         """Choose a replica, and count the request as its load from this moment."""
+        if request.tier:
+            return self._route_background(request, now, exclude, only, may_wait)
         matched = self._match(request, now)
         matched.is_follow_up = self._sessions.is_follow_up(request.blocks, request.prompt_bytes)
         matched.weight = self._context.sizes.weight(matched.prompt_tokens)
@@ -277,7 +292,7 @@ class Router:
         return self._place(matched, outcome, now) if isinstance(outcome, Replica) else outcome
 
     def first_token(self, sent: InFlightRequest, now: float) -> None:
-        if sent in sent.replica.prefilling:
+        if sent in sent.replica.prefilling or sent in sent.replica.background.prefilling:
             sent.replica.first_token(sent, now)
             self._calibration.first_token(sent)
             if outbox := self._peers.outbox:
@@ -286,10 +301,14 @@ class Router:
     def finish(self, sent: InFlightRequest, now: float, usage: Usage | None, ok: bool) -> None:
         """End a request, once. Only one that is `ok` and has usage is learned from."""
         sent.replica.remove(sent, now)
-        sent.replica.own_requests -= 1
+        if sent.request.tier:
+            del self._background.running[sent]
+            self._background_accounts.finished(sent, usage, now)
+        else:
+            sent.replica.own_requests -= 1
+            self._accounts.finished(sent, usage, now)
         if outbox := self._peers.outbox:
             outbox.finished(sent)
-        self._accounts.finished(sent, usage, now)
         if ok and usage:
             self._calibration.finished(sent, usage, now)
 
@@ -304,8 +323,12 @@ class Router:
         self._decided.clear()
         return decided
 
+    def evictions(self, now: float) -> list[InFlightRequest]:
+        """Background requests to stop, `finish` and route again. While any run, ask every 20 ms."""
+        return list(self._background.evictions(now))
+
     def cancel(self, waiting: Waiting) -> None:
-        self._queue.cancel(waiting)
+        (self._background if waiting.share.tier else self._queue).cancel(waiting)
         if isinstance(sent := self._decided.pop(waiting, None), InFlightRequest):
             self.finish(sent, sent.replica.updated_at, None, ok=False)
 
@@ -313,12 +336,15 @@ class Router:
         """What other gateways should hear. Call it about every 50 ms, and send that at once."""
         self._peers.open_outbox()
         self._decide_waiting(now)
-        return self._peers.drain(self._queue.held_up, now)
+        return self._peers.drain(self._queue.held_up or self._background.held_up, now)
 
     def apply_updates(self, gateway_id: str, updates: Updates, now: float) -> None:
         """Take in another gateway's batch. Its id must change when it restarts."""
         self._peers.apply(gateway_id, updates, now)
         self._accounts.hear(updates, now)
+        self._background_accounts.hear(updates, now)
+        if any(not (placed.share and placed.share.tier) for placed in updates.placed):
+            self._background.saw_online(now)
 
     def snapshot(self) -> list[ReplicaSnapshot]:
         return [
@@ -326,6 +352,7 @@ class Router:
                 name=replica.name,
                 available=replica.available,
                 in_flight=replica.own_requests,
+                background=len(replica.background.running),
                 other_in_flight=replica.requests - replica.own_requests,
                 indexed_blocks=len(replica.cache),
                 model=replica.speed.fit.model,
@@ -335,6 +362,28 @@ class Router:
             )
             for replica in self._replicas.values()
         ]
+
+    def _route_background(
+        self,
+        request: RoutingRequest,
+        now: float,
+        exclude: Collection[str],
+        only: str | None,
+        may_wait: bool,
+    ) -> InFlightRequest | Waiting | Refusal:
+        share = (request.share or NO_SHARE)._replace(tier=request.tier)
+        hosts = request.hosts if only is None else frozenset([only])
+        request = replace(request, share=share, hosts=hosts)
+        matched = self._match(request, now)
+        matched.prompt_tokens += request.made_tokens
+        replicas = self._candidates.of(matched, exclude, weighs_loads=True)
+        if self._candidates.fits_none(matched):
+            matched = MatchedRequest(replace(request, blocks=(), generates=False), now, 1.0, [])
+        elif may_wait and not exclude and (replicas or only is None):
+            return self._background.admit(matched, now)
+        if not replicas:
+            return NO_BACKEND
+        return self._place(matched, self._queue.policy.choose(matched, replicas, now), now)
 
     def _match(self, request: RoutingRequest, now: float) -> MatchedRequest:
         workload = self._workload
@@ -359,28 +408,44 @@ class Router:
             sent.estimates = self._explainer.estimates(matched, replica, others, now)
         self._calibration.watch(sent, now)
         replica.place(sent, now)
-        replica.own_requests += 1
+        if matched.request.tier:
+            self._background.running[sent] = None
+            accounts = self._background_accounts
+        else:
+            self._count_online(matched, sent, now)
+            accounts = self._accounts
         if share := matched.request.share:
-            sent.charged_tokens = self._accounts.placed(share, sent.prompt_tokens, now)
-        ttft_s = now - matched.arrived_at + sent.predicted_ttft_s
-        sent.late = ttft_s > _CERTAINLY_LATE * self._context.slo_ttft_s
-        self._context.sizes.count(sent.prompt_tokens, sent.late)
+            sent.charged_tokens = accounts.placed(share, sent.prompt_tokens, now)
         if sent.estimates:
             # The ledger's own figure leaves out any wait for a slot or for KV cache.
             sent.predicted_ttft_s = sent.estimates[0].ttft_s
         if outbox := self._peers.outbox:
             outbox.placed(sent)
         if blocks := matched.request.blocks:
-            self._sessions.note(blocks, matched.request.prompt_bytes)
             replica.remember(blocks)
         return sent
 
+    def _count_online(self, matched: MatchedRequest, sent: InFlightRequest, now: float) -> None:
+        sent.replica.own_requests += 1
+        ttft_s = now - matched.arrived_at + sent.predicted_ttft_s
+        sent.late = ttft_s > _CERTAINLY_LATE * self._context.slo_ttft_s
+        self._context.sizes.count(sent.prompt_tokens, sent.late)
+        self._background.saw_online(now)
+        if blocks := matched.request.blocks:
+            self._sessions.note(blocks, matched.request.prompt_bytes)
+
     def _decide_waiting(self, now: float) -> None:
-        if not self._queue:
-            return
-        if not self._candidates.available and self._queue.wake_timeout_s is None:
-            self._decided.update(dict.fromkeys(self._queue.clear(), NO_BACKEND))
-        for waiting, outcome in self._queue.release(now):
+        if self._queue:
+            if not self._candidates.available and self._queue.wake_timeout_s is None:
+                self._decided.update(dict.fromkeys(self._queue.clear(), NO_BACKEND))
+            self._carry_out(self._queue.release(now), now)
+        if self._background:
+            is_wanted = len(self._queue) > len(self._queue.too_long)
+            spare = () if is_wanted else self._candidates.available
+            self._carry_out(self._background.release(spare, now), now)
+
+    def _carry_out(self, outcomes: Outcomes, now: float) -> None:
+        for waiting, outcome in outcomes:
             self._decided[waiting] = (
                 self._place(waiting.matched, outcome, now)
                 if isinstance(outcome, Replica)
@@ -391,7 +456,7 @@ class Router:
         """Caches and the fleet change while a request waits."""
         matched.matches = self._index.match(matched.request.blocks)
         replicas = self._candidates.of(matched, (), self._queue.policy.weighs_loads)
-        if self._shares and matched.request.generates:
+        if self._shares and matched.request.generates and not matched.request.tier:
             replicas = self._shares.narrow(matched, replicas, now)
         if matched.predictions:
             matched.predictions = {}

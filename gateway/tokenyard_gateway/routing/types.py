@@ -9,6 +9,8 @@ from tokenyard_core.latency import StepModel
 
 MAX_TOKENS = 1 << 28
 
+Order = tuple[int, int]
+
 
 class ServiceTier(IntEnum):
     """A request's class. All but online requests are *background* work, which yields to them."""
@@ -24,11 +26,17 @@ class Share(NamedTuple):
     tenant: str
     priority: int = 0
     weight: int = 1
+    tier: ServiceTier = ServiceTier.ONLINE
+    """The router sets it from the request's."""
 
     @property
-    def order(self) -> int:
+    def order(self) -> Order:
         """The queue's leading key, lowest first. A whole line waits for those before it."""
-        return -self.priority
+        return self.tier, -self.priority
+
+
+NO_SHARE = Share("")
+"""For requests whose tenants are not told apart."""
 
 
 @dataclass(slots=True)
@@ -63,6 +71,8 @@ class RoutingRequest:
     least_context_tokens: int = 0
     """Set once an engine has refused it as too long. It waits for a replica that has this many."""
     tier: ServiceTier = ServiceTier.ONLINE
+    made_tokens: int = 0
+    """Of its answer, before it was evicted. They are now part of its prompt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +107,13 @@ class Usage:
 @dataclass(frozen=True, slots=True)
 class Refusal:
     reason: Literal[
-        "overloaded", "no-backend", "wake-timeout", "context-timeout", "too-many-waiting"
+        "overloaded",
+        "no-backend",
+        "wake-timeout",
+        "context-timeout",
+        "too-many-waiting",
+        "no-spare-room",
+        "too-much-background",
     ]
     retry_after_s: float
 
@@ -110,9 +126,11 @@ class ReplicaSnapshot:
     name: str
     available: bool
     in_flight: int
-    """Requests from this gateway."""
+    """Online requests from this gateway."""
+    background: int
+    """Flex and batch requests, from any gateway."""
     other_in_flight: int
-    """Requests from other gateways, or known only from the engine's metrics."""
+    """Online requests from other gateways, or known only from the engine's metrics."""
     indexed_blocks: int
     model: StepModel
     learned: bool

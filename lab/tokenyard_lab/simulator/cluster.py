@@ -165,8 +165,16 @@ class SimulatedCluster:
 
     def submit(self, job: Job[EngineRequest]) -> None:
         self._advance(engine := job.owner.engine)
-        engine.scheduler.submit(job)
+        if not job.owner.in_flight.evicted:
+            engine.scheduler.submit(job)
         self._plan_wake(engine)
+
+    def abort(self, job: Job[EngineRequest]) -> int:
+        """Returns the tokens that it has made. If those are all, `on_finished` has been called."""
+        self._advance(engine := job.owner.engine)
+        engine.scheduler.abort(job)
+        self._plan_wake(engine)
+        return engine.scheduler.generated(job)
 
     def stall(self, engine: RunningEngine, seconds: float) -> None:
         self._advance(engine)

@@ -20,6 +20,7 @@ from tokenyard_lab.baselines.admission import REFUSED, over_the_cap
 from tokenyard_lab.engine import Job
 from tokenyard_lab.report import Outcome
 from tokenyard_lab.simulator.autoscaling import Moment, SimulatedOperator
+from tokenyard_lab.simulator.batch import BatchProgress, SimulatedBatch
 from tokenyard_lab.simulator.cluster import (
     EngineRequest,
     RunningEngine,
@@ -52,6 +53,8 @@ class History:
     decisions: Sequence[tuple[float, Explanation]] = ()
     replica_hours: Mapping[str, float] = field(default_factory=dict)
     """By offering, up to the last arrival."""
+    batch: BatchProgress | None = None
+    """How far it had come when the last request of the trace ended."""
 
 
 def simulate(trace: Trace, scenario: Scenario, on_outcome: OnOutcome | None = None) -> History:
@@ -85,6 +88,11 @@ class _Simulation:
         self._held: set[int] = set()
         self._found_slow_at_s: dict[str, float] = {}
         self._adapter_meter = AdapterMeter()
+        self._batch = None
+        if scenario.batch:
+            self._batch = SimulatedBatch(
+                scenario.batch, trace.block_tokens, self._cluster, self._fetch_kv
+            )
         self._operator = None
         if isinstance(scenario.fleet, ElasticFleet):
             self._operator = SimulatedOperator(scenario.fleet, scenario.slo, self._cluster)
@@ -103,6 +111,8 @@ class _Simulation:
             self._clock.run_next()
         outcomes = [self._outcomes[number] for number in range(len(requests))]
         history = partial(History, outcomes, self._found_slow_at_s, len(self._held))
+        if self._batch:
+            history = partial(history, batch=self._batch.progress)
         if operator is None:
             return history()
         hours = operator.replica_hours(self._trace.duration_s)
@@ -153,6 +163,8 @@ class _Simulation:
     def _dispatch(
         self, gateway: SimulatedGateway, number: int, decision: InFlightRequest | Refusal
     ) -> None:
+        if self._batch and number < 0:
+            return self._batch.dispatch(gateway, number, decision)
         if isinstance(decision, Refusal):
             if gateway is self._cluster.gateways[self._gateway_of[number]]:
                 return self._refuse(number, decision)
@@ -194,6 +206,8 @@ class _Simulation:
 
     def _finish(self, job: Job[EngineRequest]) -> None:
         number, in_flight, engine = job.owner.number, job.owner.in_flight, job.owner.engine
+        if self._batch and number < 0:
+            return self._batch.finish(job)
         now_s, sent_at_s = self._clock.now_s, self._sent_at_s[number]
         if self._operator and engine.info.name in self._operator.lost:
             # A gateway would carry on from where the pod broke off. Here it starts again, later.
@@ -259,7 +273,7 @@ class _Simulation:
         """With no request, a fleet that has settled only repeats its scrapes and decisions."""
         requests, ended = self._trace.requests, len(self._outcomes)
         # While any request is open, the next in the trace has arrived already.
-        if ended < len(requests):
+        if ended < len(requests) and not (self._batch and self._batch.backlog):
             settle_s = self._operator.settles_in_s if self._operator else _SETTLE_S
             idle_s = requests[ended].arrival_s - self._clock.now_s - settle_s - _SETTLE_S
             if idle_s >= 1:

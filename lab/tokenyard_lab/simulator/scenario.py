@@ -11,6 +11,7 @@ from tokenyard_lab.report import SLO
 from tokenyard_lab.simulator.fleet import SimulatedEngine
 from tokenyard_lab.simulator.lora import AdapterTraffic
 from tokenyard_lab.simulator.tiers import REDIS_BYTES_PER_S, Tiers
+from tokenyard_lab.traces import Trace
 
 _FAST_NETWORK_BYTES_PER_S = 25e9
 """200 Gbit/s."""
@@ -71,6 +72,14 @@ class Split:
 
 
 @dataclass(frozen=True, slots=True)
+class Batch:
+    """Background work, all of which is there from the start. It shares no text with the trace."""
+
+    work: Trace
+    window_s: float = 24 * 3600.0
+
+
+@dataclass(frozen=True, slots=True)
 class Scenario:
     fleet: Sequence[SimulatedEngine] | ElasticFleet
     slo: SLO
@@ -87,6 +96,7 @@ class Scenario:
     slowdowns: Mapping[str, float] | None = None
     """When each of these engines drops to half speed. Unless it is None, gateways look for slow
     engines."""
+    batch: Batch | None = None
 
     @property
     def admission(self) -> str:

@@ -90,7 +90,9 @@ class Calibration:
             self._next_sample_at = now + _FLEET_SAMPLE_EVERY_S
             speed.tried_at, speed.tried_at_span = now, self._spans_seen
             speed.follow(self._best_guess(replica))
-            has_room = replica.requests < replica.slots and replica.kv_usage < 0.9
+            load = replica.background
+            has_room = replica.requests + len(load.running) < replica.slots
+            has_room = has_room and replica.kv_usage < 0.9 and not load.backlog_s(now)
             replica.advance(now)
             sent.odometer = spans.work_done(replica)
             if has_room and not sent.lead_s and len(replica.prefilling) <= _MAX_LINE_TO_LEARN_FROM:
@@ -114,7 +116,8 @@ class Calibration:
         if sent.odometer is not None:
             if request.prompt_tokens is None and usage.prompt_tokens > 0:
                 workload.learn_prompt(request.prompt_bytes, usage.prompt_tokens)
-            workload.learn_output(usage.output_tokens)
+            if not request.tier:
+                workload.learn_output(usage.output_tokens)
             self._time(sent, usage, sent.odometer, now)
 
     def _time(self, sent: InFlightRequest, usage: Usage, start: Work, now: float) -> None:
@@ -188,10 +191,14 @@ class Calibration:
     def _hear_witness(self, replica: Replica, now: float) -> None:
         """Time steps on a running stream, so that learning need not wait for answers to end."""
         witness = self._witnesses.get(replica)
-        if witness and witness.sent in replica.decoding:
+        if witness and (
+            witness.sent in replica.decoding or witness.sent in replica.background.running
+        ):
             elapsed_s = now - witness.since
             # A prefill in progress blurs the span's end, which matters less in a long span.
-            if replica.prefilling and elapsed_s < _BLURRED_SPAN_S:
+            if (
+                replica.prefilling or replica.background.prefilling
+            ) and elapsed_s < _BLURRED_SPAN_S:
                 return
             steps = witness.sent.output_tokens - witness.tokens
             if steps >= _MIN_DECODE_STEPS and elapsed_s > 0:
@@ -200,7 +207,7 @@ class Calibration:
                 )
                 self._measured(replica, span, elapsed_s)
         self._witnesses.pop(replica, None)
-        for sent in reversed(replica.decoding):
+        for sent in reversed(replica.decoding or replica.background.running):
             if sent.output_tokens and _teaches(sent.request):
                 odometer = spans.work_done(replica)
                 self._witnesses[replica] = _Witness(sent, sent.output_tokens, odometer, now)

@@ -29,8 +29,9 @@ def work_ahead(replica: Replica, now: float) -> Work:
     return (
         replica.prefill_tokens * left,
         replica.prefill_pairs * left,
-        replica.requests - len(replica.prefilling),
-        max(replica.context_tokens - replica.prefilling_context_tokens, 0.0),
+        replica.requests - len(replica.prefilling) + len(replica.background.running),
+        max(replica.context_tokens - replica.prefilling_context_tokens, 0.0)
+        + replica.background.context_tokens,
     )
 
 

@@ -204,10 +204,13 @@ class Peers:
         if replica is None or placement.request_id in requests:
             return 0.0
         request = RoutingRequest((), 0, streamed=placement.streamed, adapter=placement.adapter)
+        if placement.share:
+            request.tier = placement.share.tier
         sent = InFlightRequest(request, replica, placement.prompt_tokens, placement.cached_tokens)
         sent.late = placement.late
         requests[placement.request_id] = sent
         replica.place(sent, now)
-        self._sessions.note(placement.blocks, placement.prompt_bytes)
+        if not request.tier:
+            self._sessions.note(placement.blocks, placement.prompt_bytes)
         replica.remember(placement.blocks)
-        return sent.prefill_s
+        return 0.0 if request.tier else sent.prefill_s

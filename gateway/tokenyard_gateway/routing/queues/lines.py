@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from tokenyard_gateway.routing.policies.base import MatchedRequest
 from tokenyard_gateway.routing.state.replica import Replica
-from tokenyard_gateway.routing.types import Refusal, Share
+from tokenyard_gateway.routing.types import Order, Refusal, Share
 
 _by_deadline = attrgetter("matched.arrived_at")
 
@@ -87,5 +87,5 @@ class Lines:
         self.remove(newest := (line.hopeful or line.late)[-1])
         return newest
 
-    def _crowding(self, share: Share) -> tuple[int, float]:
+    def _crowding(self, share: Share) -> tuple[Order, float]:
         return share.order, len(self.by_share.get(share, ())) / share.weight

@@ -7,7 +7,8 @@ Each tenant and priority has a line, in order of deadline. Lines take turns in t
     late      once its deadline is lost: its line's room goes to hopeful requests first
     expired   once it has waited out `patience_s`: it goes to the best replica there is
 
-`shedding.py` says who is refused in overload.
+`shedding.py` says who is refused in overload. Flex and batch requests wait behind all of these,
+in `background.py`.
 
 While the model is asleep nobody is late, and deadlines start again when it wakes. The same
 goes for a request that waits, aside from the lines, for a replica with a longer context.
@@ -26,7 +27,7 @@ from tokenyard_gateway.routing.queues.shedding import Shedding
 from tokenyard_gateway.routing.queues.tenant_accounts import TenantAccounts
 from tokenyard_gateway.routing.state.overload import Overload
 from tokenyard_gateway.routing.state.replica import Replica
-from tokenyard_gateway.routing.types import NO_BACKEND, Refusal, Share
+from tokenyard_gateway.routing.types import NO_BACKEND, NO_SHARE, Refusal, Share
 
 MAX_WAITING = 1024
 MAX_HELD = 1000
@@ -38,7 +39,6 @@ _HOPEFUL_FOR_DEADLINES = 0.6
 """Among competing tenants, a request that has waited longer will probably be late."""
 _LONGEST_WAIT_S = 300.0
 """Where no request can be late."""
-_NO_SHARE = Share("")
 _TOO_MANY_HELD = Refusal("too-many-waiting", retry_after_s=10.0)
 _WAKE_TIMEOUT = Refusal("wake-timeout", retry_after_s=10.0)
 
@@ -97,7 +97,7 @@ class Queue:
         self, matched: MatchedRequest, replicas: Sequence[Replica], now: float, defer: bool
     ) -> Replica | Waiting | Refusal:
         """With `defer`, a request that may wait is not placed before the next `release`."""
-        share = matched.request.share or _NO_SHARE
+        share = matched.request.share or NO_SHARE
         if not replicas and (context_tokens := matched.request.least_context_tokens):
             if len(self.too_long) >= MAX_HELD:
                 return _TOO_MANY_HELD
@@ -121,7 +121,7 @@ class Queue:
         """Lazy: each placement must be counted as load, and charged, before the next is drawn."""
         while self._pushed_out:
             yield self._pushed_out.popitem()
-        if len(self._lines.by_share) - (_NO_SHARE in self._lines.by_share) > 1:
+        if len(self._lines.by_share) - (NO_SHARE in self._lines.by_share) > 1:
             self._accounts.collided(now)
         competing = self._accounts.are_competing(now, self._guards_targets())
         deadline_s = min(self._context.deadline_s, 2.0)

@@ -13,7 +13,7 @@ from tokenyard_gateway.routing.peers.updates import Updates
 from tokenyard_gateway.routing.state.overload import Overload
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.state.traffic_stats import TrafficStats
-from tokenyard_gateway.routing.types import Share, Usage
+from tokenyard_gateway.routing.types import Order, Share, Usage
 
 _LONG_S = 30.0
 _SHORT_S = 3.0
@@ -27,7 +27,7 @@ _EXPECTED_FOR_GAPS = 3.0
 """A tenant is expected back for this many times the gap between two of its requests."""
 _NEWS_LASTS_S = 0.15
 
-Rank = tuple[int, float]
+Rank = tuple[Order, float]
 """The lowest goes first."""
 
 
@@ -57,15 +57,19 @@ class _Rates:
 
 
 class TenantAccounts:
-    """What each tenant has offered and been served, at all gateways. A `Router` owns one."""
+    """What each tenant has offered and been served, at all gateways. A `Router` owns one for
+    online requests, and one for background work."""
 
-    def __init__(self, workload: TrafficStats, overload: Overload) -> None:
+    def __init__(
+        self, workload: TrafficStats, overload: Overload, *, is_background: bool = False
+    ) -> None:
+        self._is_background = is_background
         self._workload = workload
         self._overload = overload
         self._rates: dict[Share, _Rates] = {}
-        self._leaders: dict[int, _Rates] = {}
+        self._leaders: dict[Order, _Rates] = {}
         """For each priority, the tenant with the highest standing."""
-        self._served_at: dict[int, float] = {}
+        self._served_at: dict[Order, float] = {}
         self._seen = _RunnerUp()
         self._expected = _RunnerUp()
         self._held_up_elsewhere: dict[Share, float] = {}
@@ -113,7 +117,7 @@ class TenantAccounts:
     def hear(self, updates: Updates, now: float) -> None:
         """Take in whom another gateway has served, and whom it cannot."""
         for placed in updates.placed:
-            if placed.share:
+            if placed.share and bool(placed.share.tier) == self._is_background:
                 self.offered(placed.share, placed.prompt_tokens, now)
                 if self.are_competing(now):
                     self.placed(placed.share, placed.prompt_tokens, now)

@@ -34,14 +34,19 @@ class Reconciler:
                 sent.step_mark = replica.steps - sent.output_tokens
             decoding_tokens += sent.prompt_tokens + replica.steps - sent.step_mark
 
+        load = replica.background
+        load.recount(replica.steps)
         known = len(replica.prefilling) + len(replica.decoding)
-        surplus = max(int((stats.running or 0) + (stats.waiting or 0)) - known, 0)
+        surplus = max(
+            int((stats.running or 0) + (stats.waiting or 0)) - known - len(load.running), 0
+        )
         # Metrics lag the ledger, so a surplus is believed once it has been seen twice.
         replica.unseen_requests = min(surplus, self._last_surplus)
         self._last_surplus = surplus
         self._weigh_unseen(known)
+        in_line = len(replica.prefilling) + len(load.prefilling)
         replica.unseen_waiting = min(
-            replica.unseen_requests, max(int(stats.waiting or 0) - len(replica.prefilling), 0)
+            replica.unseen_requests, max(int(stats.waiting or 0) - in_line, 0)
         )
         if replica.unseen_waiting:
             wait_s = (
@@ -53,9 +58,10 @@ class Reconciler:
         unseen_tokens = replica.unseen_requests * typical_prompt_tokens
         if stats.kv_usage is not None and replica.kv_capacity_tokens < inf:
             used_tokens = stats.kv_usage * replica.kv_capacity_tokens
+            seen_tokens = decoding_tokens + load.context_tokens
             if replica.unseen_requests:
-                unseen_tokens = max(unseen_tokens, used_tokens - decoding_tokens)
-            if running_tokens := decoding_tokens + unseen_tokens:
+                unseen_tokens = max(unseen_tokens, used_tokens - seen_tokens)
+            if running_tokens := seen_tokens + unseen_tokens:
                 replica.kv_per_context_token = min(used_tokens / running_tokens, 1.0)
         replica.requests = known + replica.unseen_requests
         replica.context_tokens = decoding_tokens + replica.prefilling_context_tokens + unseen_tokens

@@ -5,6 +5,8 @@ each running stream. So a request is first *prefilling*, in a line whose length 
 *decoding*, where it makes every step a little longer. An unstreamed request never shows its first
 token, so it counts as decoding at once and its prefill is timed by the model alone.
 
+A replica's own figures leave out its `background` work. Only its steps are timed with both.
+
 Every update is O(1). Streams advance on one modelled step counter per replica, which
 `reconciler` sets right from the tokens really seen and from the engine's own metrics.
 """
@@ -15,6 +17,7 @@ from math import exp, inf
 
 from tokenyard_core.latency import attention_pairs
 from tokenyard_core.wire.request_record import CandidateEstimate
+from tokenyard_gateway.routing.state.background_load import BackgroundLoad
 from tokenyard_gateway.routing.state.kv_tiers import Link
 from tokenyard_gateway.routing.state.lora import Adapters
 from tokenyard_gateway.routing.state.odometer import Odometer, Work
@@ -61,6 +64,10 @@ class InFlightRequest:
     estimates: Sequence[CandidateEstimate] = ()
     late: bool = False
     """It has missed its TTFT target, or will, so slowing it down loses nothing more."""
+    evictable: bool = True
+    """For background work. Its driver clears this if stopping would cut a client's answer."""
+    evicted: bool = False
+    """Its driver has been told to stop it."""
     work_ahead: Work | None = None
     """Prefill tokens and pairs ahead of it, then sequences and context beside it."""
     odometer: Work | None = None
@@ -71,7 +78,7 @@ class InFlightRequest:
         """Its part of its replica's time: all of its prefill, and an equal share of the rest."""
         replica = self.replica
         replica.advance(now)
-        decoding = max(1.0 - replica.prefill_share(now), 0.0)
+        decoding = max(1.0 - replica.prefill_share(now) - replica.background.prefill_share(now), 0)
         shared_s = (replica.shared_s - self.shared_mark_s) * decoding
         return min(self.prefill_s + shared_s, now - self.placed_at)
 
@@ -95,12 +102,13 @@ class Replica:
         """The most requests that the engine runs at once, if it has been seen to have a limit."""
         self.own_requests = 0
         self.requests = 0
-        """Everything on the engine, whoever sent it."""
+        """Everything on the engine but background work, whoever sent it."""
         self.context_tokens = 0.0
         """The prompts and answers so far of all those requests."""
         self.prefilling: dict[InFlightRequest, None] = {}
         self.prefill_tokens = 0.0
         self.decoding: dict[InFlightRequest, None] = {}
+        self.background = BackgroundLoad()
         self.steps = 0.0
         self.shared_s = 0.0
         """A clock that runs as many times slower as there are requests."""
@@ -137,7 +145,9 @@ class Replica:
 
     def step_s(self) -> float:
         """A step without prefill, once every request here is decoding."""
-        return self.speed.model.step_s(0.0, self.requests, self.context_tokens)
+        load = self.background
+        tokens = self.context_tokens + load.context_tokens
+        return self.speed.model.step_s(0.0, self.requests + len(load.running), tokens)
 
     def backlog_s(self, now: float) -> float:
         """How long until a new request's prefill could start."""
@@ -150,7 +160,8 @@ class Replica:
 
     def longest_chunk_s(self, chunk_tokens: float) -> float:
         """The last chunk of the longest prompt that may still be being computed here."""
-        unstarted = (it for it in (*self.prefilling, *self.decoding) if it.first_token_at is None)
+        everything = (*self.prefilling, *self.decoding, *self.background.running)
+        unstarted = (it for it in everything if it.first_token_at is None)
         tokens = max((it.prompt_tokens for it in unstarted), default=0.0)
         chunk_tokens = min(chunk_tokens, tokens)
         return self.speed.model.prefill_s(chunk_tokens, tokens - chunk_tokens)
@@ -170,21 +181,28 @@ class Replica:
     def place(self, sent: InFlightRequest, now: float) -> None:
         self.advance(now)
         step_s, backlog_s = self.step_s(), self.backlog_s(now)
+        load = self.background
+        background_s = load.backlog_s(now) if load.running else 0.0
         sent.placed_at = now
         sent.shared_mark_s = self.shared_s
         sent.new_tokens = new_tokens = sent.prompt_tokens - sent.cached_tokens
         sent.pairs = attention_pairs(new_tokens, sent.cached_tokens)
         compute_s = self.speed.model.prefill_s(new_tokens, sent.cached_tokens)
         sent.prefill_s = prefill_s = compute_s + step_s * new_tokens / CHUNK_TOKENS
-        steps_s = step_s * steps_to_first_token(new_tokens, self.requests > 0)
-        alone_s = sent.lead_s + self.speed.overhead_s + compute_s + steps_s
+        steps_s = step_s * steps_to_first_token(new_tokens, bool(self.requests or load.running))
+        alone_s = background_s + sent.lead_s + self.speed.overhead_s + compute_s + steps_s
         sent.predicted_ttft_s = backlog_s + alone_s
         sent.due_at = now + min(backlog_s, self.line_s) + alone_s
+        if sent.request.adapter:
+            self.adapters.start(sent.request.adapter)
+        if sent.request.tier:
+            load.add(sent, self.steps, now)
+            if sent not in load.prefilling:
+                self._count_prefilled(sent)
+            return
         self._recent_prefill_s = self.prefill_share(now) * _SHARE_WINDOW_S + prefill_s
         self._last_placed_at = now
         self.requests += 1
-        if sent.request.adapter:
-            self.adapters.start(sent.request.adapter)
         self.context_tokens += sent.prompt_tokens
         if sent.request.streamed and sent.request.generates:
             if not self.prefilling:
@@ -201,12 +219,20 @@ class Replica:
             sent.first_token_at = now
             self._leave_line(sent, now)
             self._start_decoding(sent)
+        elif sent in self.background.prefilling:
+            self.advance(now)
+            sent.first_token_at = now
+            self.background.first_token(sent, self.steps, now)
+            self._count_prefilled(sent)
 
     def remove(self, sent: InFlightRequest, now: float) -> None:
         self.advance(now)
-        self.requests -= 1
         if sent.request.adapter:
             self.adapters.stop(sent.request.adapter)
+        if sent.request.tier:
+            self.background.remove(sent, self.steps, now)
+            return
+        self.requests -= 1
         self.context_tokens -= sent.prompt_tokens
         if sent in self.prefilling:
             self._leave_line(sent, now)
@@ -221,23 +247,35 @@ class Replica:
 
     def advance(self, now: float) -> None:
         elapsed_s, self.updated_at = now - self.updated_at, now
-        if self.requests:
-            self.shared_s += elapsed_s / self.requests
-        if elapsed_s > 0.0 and (streams := len(self.decoding)):
-            step_s = self.step_s()
-            if self.prefilling:
-                step_s += self.speed.model.prefill_token_s * min(self.prefill_tokens, CHUNK_TOKENS)
-            steps = elapsed_s / step_s
-            self.steps += steps
-            self.context_tokens += steps * streams
+        load = self.background
+        if requests := self.requests + len(load.running):
+            self.shared_s += elapsed_s / requests
+        if elapsed_s <= 0.0 or not (self.decoding or load.running):
+            return
+        streams, background_streams = len(self.decoding), load.streams if load.running else 0
+        step_s, prefill_tokens = self.step_s(), self.prefill_tokens
+        unread_tokens = self.prefilling_context_tokens
+        for sent in load.prefilling:
+            prefill_tokens += sent.new_tokens
+            unread_tokens += sent.prompt_tokens
+        if prefill_tokens:
+            step_s += self.speed.model.prefill_token_s * min(prefill_tokens, CHUNK_TOKENS)
+        steps = elapsed_s / step_s
+        self.steps += steps
+        self.context_tokens += steps * streams
+        load.context_tokens += steps * background_streams
+        if streams := streams + background_streams:
             self.odometer.sequence_seconds += elapsed_s * (streams + self.unseen_requests)
             self.odometer.context_seconds += elapsed_s * (
-                self.context_tokens - self.prefilling_context_tokens - steps * streams / 2
+                self.context_tokens + load.context_tokens - unread_tokens - steps * streams / 2
             )
 
     def _start_decoding(self, sent: InFlightRequest) -> None:
         self.decoding[sent] = None
         sent.step_mark = self.steps
+        self._count_prefilled(sent)
+
+    def _count_prefilled(self, sent: InFlightRequest) -> None:
         self.odometer.prefill_tokens += sent.new_tokens
         self.odometer.attention_pairs += sent.pairs
 
