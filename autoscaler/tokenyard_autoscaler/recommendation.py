@@ -69,6 +69,8 @@ def _sleep(round_: ScalingRound, current: int) -> tuple[Count | None, ModelState
         report.held
         or report.queued
         or report.too_long
+        or report.background
+        or report.backlogs
         or any(each.in_flight for each in report.backends)
         for report in model.reports
     )

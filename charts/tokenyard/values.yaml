@@ -92,7 +92,7 @@ gateway:
   policy: ""
   slo: {ttft: "", tpot: ""}
   maxBodySize: ""
-  timeouts: {connect: "", firstToken: "", idle: "", wake: "", keepAlive: ""}
+  timeouts: {connect: "", firstToken: "", idle: "", wake: "", keepAlive: "", flexWait: ""}
   # Sites whose pages may call from a browser, such as https://app.example.com.
   corsOrigins: []
   # Where batches and their files are kept. Without `url` or `claim`, there are no batches.

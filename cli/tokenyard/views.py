@@ -117,6 +117,7 @@ def _attempt_view(it: AttemptRecord) -> Iterator[RenderableType]:
 _ENDINGS = {
     "left": "the client left",
     "detour": "it had to go elsewhere, for its adapter, its prefill pod or its shared GPU",
+    "evicted": "online requests needed its room",
     "unreachable": "the pod could not be reached",
     "unauthorized": "the engine refused the gateway's key",
     "error": "the pod gave a server error",

@@ -53,6 +53,7 @@ class Settings:
     first_token_timeout_s: float = 300.0
     idle_timeout_s: float = 60.0
     wake_timeout_s: float = 600.0
+    flex_wait_s: float = 300.0
     keep_alive_s: float = 15.0
     """How long a stream may be silent. Zero is for ever."""
 

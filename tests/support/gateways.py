@@ -12,7 +12,10 @@ from tokenyard_gateway.settings import Settings
 from tools.processes import Process, free_port
 from tools.waiting import await_until
 
-IDLE_GAUGES = ("open_requests", "held_body_bytes", "queued_requests", "backend_in_flight_requests")
+IDLE_GAUGES = (
+    *("open_requests", "held_body_bytes", "queued_requests", "backend_in_flight_requests"),
+    *("background_queued_requests", "background_running_requests"),
+)
 
 
 def sum_of(page: str, name: str, **labels: str) -> float:

@@ -57,6 +57,7 @@ spec:
               "first-token-timeout" $gateway.timeouts.firstToken
               "keep-alive" $gateway.timeouts.keepAlive
               "wake-timeout" $gateway.timeouts.wake
+              "flex-wait" $gateway.timeouts.flexWait
               "idle-timeout" $gateway.timeouts.idle }}
             {{- if $value }}
             - {{ printf "--%s=%s" $flag $value | quote }}

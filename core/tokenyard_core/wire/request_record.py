@@ -26,7 +26,7 @@ class AttemptRecord(Struct, gc=False):
     first_token_s: float | None
     ended_s: float
     outcome: str
-    """`ok`, `left` if the client did, `detour` if the pod was not at fault, or the pod's fault."""
+    """`ok`, `left` if the client did, `evicted`, another `detour`, or the pod's fault."""
     predicted_ttft_s: float
     candidates: Sequence[CandidateEstimate] = ()
     why: str = ""

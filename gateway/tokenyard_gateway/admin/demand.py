@@ -52,9 +52,9 @@ def _demand(model: LiveModel, now: float) -> ModelDemand:
             BackendLoad(
                 name=pod.name,
                 in_flight=routed.in_flight,
-                waiting=pod.stats.waiting,
+                waiting=pod.stats.waiting and round(routed.online_part(pod.stats.waiting) or 0),
                 cache_value=model.meter.cache_value(pod.name),
-                metric=pod.gauge.value if model.spec.scaling_metric else None,
+                metric=routed.online_part(pod.gauge.value) if model.spec.scaling_metric else None,
                 available=routed.available,
                 slow=pod.health.ejected_for is Fault.SLOW,
                 hung=pod.health.is_hung,
@@ -79,5 +79,6 @@ def _demand(model: LiveModel, now: float) -> ModelDemand:
         adapters=model.adapter_meter.loads(now),
         too_long=len(awaited),
         context_tokens=max([model.meter.context_tokens(now), *awaited]),
+        background=sum(model.router.background),
         backlogs=dict(model.backlogs),
     )

@@ -23,6 +23,8 @@ _NO_LINE = ""
 _MODEL_GAUGES = {
     "queued_requests": "Requests that wait at the gateway for a pod.",
     "held_requests": "Requests that wait for a sleeping model to start.",
+    "background_queued_requests": "Flex and batch requests that wait for spare capacity.",
+    "background_running_requests": "Flex and batch requests on pods.",
     "slo_attainment_ratio": "The share of the last 1,000 requests that met the SLO.",
     "slo_attainment_target_ratio": "The share that should.",
 }
@@ -74,7 +76,7 @@ def _current_state(gateway: Gateway) -> Iterator[str]:
     totals: list[tuple[str, Sequence[Mapping[str, float | None]]]] = []
     for name, model in list(gateway.catalogue.roles.items()):
         slo = model.metrics
-        waiting = (model.router.waiting, model.admission.held)
+        waiting = (model.router.waiting, model.admission.held, *model.router.background)
         models.append((slo.label, (*waiting, slo.attainment, slo.attainment_target)))
         for routed in model.router.snapshot():
             pod, which = model.pods[routed.name], labels(backend=routed.name, model=name)

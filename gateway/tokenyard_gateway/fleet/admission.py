@@ -1,7 +1,7 @@
 """Turns the router's decisions into something that a request can await."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from math import inf
 
 from tokenyard_core.wire.demand import Meter
@@ -11,6 +11,7 @@ from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.fleet.retries import RetryBudget
 from tokenyard_gateway.fleet.wake_calls import WakeCalls
 from tokenyard_gateway.routing.peers.updates import Updates
+from tokenyard_gateway.routing.queues.background import MAX_BACKGROUND
 from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.queues.queue import MAX_HELD
 from tokenyard_gateway.routing.router import Router
@@ -32,12 +33,15 @@ class Admission:
         meter: Meter,
         calls: WakeCalls,
         wake_timeout_s: float,
+        flex_wait_s: float,
     ) -> None:
         self.retry_budget = RetryBudget()
         self.brief_wait_s = 0.0
         self.awake_since = -inf
         """A request that arrived before this found the model asleep."""
         self._wake_timeout_s = wake_timeout_s
+        self._flex_wait_s = flex_wait_s
+        router.set_flex_wait(flex_wait_s)
         self._calls = calls
         self._model = model
         self._pods = pods
@@ -47,6 +51,7 @@ class Admission:
         self._longest_context_tokens = 0
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[Waiting, asyncio.Future[InFlightRequest | Refusal]] = {}
+        self._evictable: dict[InFlightRequest, Callable[[], None]] = {}
         self._queue_tick: asyncio.TimerHandle | None = None
 
     @property
@@ -80,8 +85,8 @@ class Admission:
         if isinstance(decision, InFlightRequest):
             return decision
         may_be_held = only is None and not request.least_context_tokens
-        if decision is NO_BACKEND and self.awake_since == inf and may_be_held:
-            # Its pod left, and the model fell asleep, just as it was placed.
+        if decision is NO_BACKEND and may_be_held and (self.awake_since == inf or request.tier):
+            # Its pod left just as it was placed, and it may wait for another.
             return await self.admit(request, None)
         raise self._error(decision, request)
 
@@ -104,11 +109,19 @@ class Admission:
             decision = self._router.route(request, now, exclude=exclude, only=only, may_wait=False)
         return decision if isinstance(decision, InFlightRequest) else None
 
+    def on_eviction(self, sent: InFlightRequest, evict: Callable[[], None]) -> None:
+        """`evict` is called if online requests need the room of this background one."""
+        self._evictable[sent] = evict
+        self._keep_ticking()
+        if sent.evicted:
+            evict()
+
     def first_token(self, sent: InFlightRequest, now: float) -> None:
         self._router.first_token(sent, now)
         self._release()
 
     def finish(self, sent: InFlightRequest, usage: Usage | None, ok: bool) -> None:
+        self._evictable.pop(sent, None)
         self._router.finish(sent, self._loop.time(), usage, ok)
         self._release()
 
@@ -120,7 +133,7 @@ class Admission:
 
     def _ask_for_context(self, request: RoutingRequest) -> None:
         """So that the replica that is started for a waiting request holds it."""
-        if tokens := request.least_context_tokens:
+        if (tokens := request.least_context_tokens) and not request.tier:
             self._meter.needed(tokens, self._loop.time())
             if self._router.awaited_contexts.count(tokens) == 1:
                 self._calls.call()
@@ -131,10 +144,10 @@ class Admission:
     async def _wait(self, waiting: Waiting) -> InFlightRequest | Refusal:
         decided: asyncio.Future[InFlightRequest | Refusal] = self._loop.create_future()
         self._waiting[waiting] = decided
-        if self.held == 1:
+        alike = self._router.background[0] if waiting.share.tier else self.held
+        if alike == 1 and self.awake_since == inf:
             self._calls.call()
-        if self._queue_tick is None:
-            self._queue_tick = self._loop.call_later(_QUEUE_TICK_S, self._tick)
+        self._keep_ticking()
         try:
             # Shielded, so that a request granted just as the client leaves is not dropped.
             decision = await asyncio.shield(decided)
@@ -157,6 +170,15 @@ class Admission:
         if refusal.reason == "too-many-waiting":
             message = f"{MAX_HELD:,} requests already wait for '{name}' to start."
             return GatewayError(429, "too_many_waiting", message, retry_after_s=retry_after_s)
+        if refusal.reason == "no-spare-room":
+            message = (
+                f"'{name}' has had no spare capacity for this flex request within "
+                f"{self._flex_wait_s:g} s. Try again later, or leave out service_tier."
+            )
+            return GatewayError(429, "resource_unavailable", message, retry_after_s=retry_after_s)
+        if refusal.reason == "too-much-background":
+            message = f"{MAX_BACKGROUND:,} flex and batch requests already wait for '{name}'."
+            return GatewayError(429, "resource_unavailable", message, retry_after_s=retry_after_s)
         if refusal.reason == "wake-timeout":
             message = (
                 f"The model '{name}' was asleep, and has not started within "
@@ -180,8 +202,14 @@ class Admission:
         for waiting, decision in self._router.release(self._loop.time()):
             self._waiting.pop(waiting).set_result(decision)
 
+    def _keep_ticking(self) -> None:
+        if self._queue_tick is None and (self._waiting or self._evictable):
+            self._queue_tick = self._loop.call_later(_QUEUE_TICK_S, self._tick)
+
     def _tick(self) -> None:
+        self._queue_tick = None
+        self._keep_ticking()
+        for sent in self._router.evictions(self._loop.time()):
+            if evict := self._evictable.get(sent):
+                evict()
         self._release()
-        self._queue_tick = (
-            self._loop.call_later(_QUEUE_TICK_S, self._tick) if self._waiting else None
-        )

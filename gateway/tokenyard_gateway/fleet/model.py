@@ -63,6 +63,7 @@ class LiveModel:
             self.meter,
             calls,
             settings.wake_timeout_s,
+            settings.flex_wait_s,
         )
         self._describing = False
         self.update(spec)

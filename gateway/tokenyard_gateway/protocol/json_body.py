@@ -1,5 +1,6 @@
 """A JSON request body, split into top-level fields whose values stay the client's own bytes."""
 
+import copy
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -74,6 +75,12 @@ class JsonBody:
     def set(self, name: str, value: object) -> None:
         self.fields[name] = raw = _as_raw(value)
         self.copied_bytes += len(raw)
+
+    def copy(self) -> "JsonBody":
+        """To edit. It shares the client's bytes."""
+        other = copy.copy(self)
+        other.fields = self.fields.copy()
+        return other
 
     def encode(self, changes: Mapping[str, object], without: tuple[str, ...] = ()) -> Body:
         if not (changes or self.copied_bytes) and self.fields.keys().isdisjoint(without):

@@ -11,6 +11,7 @@ from tokenyard_gateway.protocol.endpoints import STORED_RESPONSE, Api, Endpoint
 from tokenyard_gateway.protocol.json_body import JsonBody
 from tokenyard_gateway.protocol.multipart import Form
 from tokenyard_gateway.protocol.prompt import Prompt, opening_turn, read_prompt
+from tokenyard_gateway.protocol.service_tier import tier_of
 from tokenyard_gateway.protocol.tenant_isolation import confine
 from tokenyard_gateway.routing.types import RoutingRequest, ServiceTier
 from tokenyard_gateway.tenancy.caller import UNRESTRICTED, Caller
@@ -133,7 +134,7 @@ def parse_request(
     prompt = read_prompt(endpoint, body, session or None, streamed)
     route = prompt.route
     route.is_retry = http.headers.get(b"x-stainless-retry-count", b"0") != b"0"
-    route.tier = tier
+    route.tier = tier_of(endpoint, body, tier)
     if endpoint.runs_model and caller.has_rivals:
         route.share = caller.share
     if not caller.may_steer:

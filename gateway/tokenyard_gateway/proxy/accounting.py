@@ -79,9 +79,10 @@ class Accountant:
         destination.model.metrics.count(request.endpoint.name, outcome.status, usage)
         met_slo = None
         if request.endpoint.runs_model:
-            _record_demand(request, outcome)
-            if request.endpoint.prompt_fields:
-                met_slo = _record_latency(request, outcome)
+            if not request.tier:
+                _record_demand(request, outcome)
+                if request.endpoint.prompt_fields:
+                    met_slo = _record_latency(request, outcome)
             if outcome.pod is not None and outcome.state is not State.FELL_BACK:
                 billed, cost = _billed_usage(request, outcome), outcome.attempts.cost
                 if account.charge is None:

@@ -61,6 +61,10 @@ class TryElsewhereError(Exception):
         self.avoids_pod = avoids_pod
 
 
+class EvictedError(Exception):
+    """The attempt was stopped, to make room for online requests."""
+
+
 class Attempt:
     """A `with` block of an exchange. Leaving it, in any way, frees the pod and the connection."""
 
@@ -85,6 +89,7 @@ class Attempt:
         self._deadline = 0.0
         self._reply_ended = self._holds_lease = False
         self._wake_s = 0.0
+        self._is_evicted = False
         self._is_generating = not is_prefill
         self._memory = ReplyMemory(request.http)
         self.pod = model.pods[in_flight.replica.name]
@@ -165,6 +170,14 @@ class Attempt:
         if failure is not None and failure is not error:
             raise failure from error
 
+    def evict(self) -> None:
+        """An answer that has been made in full is still read."""
+        connection = self._connection
+        if connection is None or (self._is_generating and not connection.complete):
+            self._is_evicted = True
+            if connection:
+                connection.close()
+
     def _estimate_output(self) -> int:
         """From the engine's own counter if it has one, and otherwise from the latency model."""
         request, pod, now = self._request, self.pod, self._clock()
@@ -177,7 +190,9 @@ class Attempt:
         limit = request.route.max_output_tokens or pod.context_tokens or tokens
         return round(min(tokens, limit)) * request.count_answers()
 
-    def _as_failure(self, error: BaseException) -> AttemptFailedError | None:
+    def _as_failure(self, error: BaseException) -> AttemptFailedError | EvictedError | None:
+        if self._is_evicted and isinstance(error, ConnectionLostError):
+            return EvictedError()
         if isinstance(error, UnreachableError):
             return AttemptFailedError(Fault.UNREACHABLE, str(error))
         if isinstance(error, ConnectionLostError):
@@ -195,6 +210,8 @@ class Attempt:
             outcome = error.fault.value
         elif isinstance(error, TryElsewhereError):
             outcome = "detour"
+        elif isinstance(error, EvictedError):
+            outcome = "evicted"
         elif isinstance(error, asyncio.CancelledError):
             outcome = "left"
         elif error is not None:
@@ -220,6 +237,8 @@ class Attempt:
         connection = await self.pod.pool.send(method, upstream.target, headers, upstream.body)
         del upstream  # A rewritten body may be large, and the reply may take minutes.
         self._connection = connection
+        if self._is_evicted:
+            connection.close()
         self._sent_at, self._meter_mark = self._clock(), self.pod.output_meter
         self._deadline = self._sent_at + self._settings.first_token_timeout_s
         for earlier in self._log.records:

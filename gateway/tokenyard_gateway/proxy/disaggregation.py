@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from tokenyard_core.wire.demand import prompt_class
+from tokenyard_core.wire.demand import Meter, prompt_class
 from tokenyard_gateway.discovery.source import Backend
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.fleet.model import LiveModel
@@ -54,6 +54,8 @@ class RemotePrefill(ABC):
     def __post_init__(self) -> None:
         self._clock = asyncio.get_running_loop().time
         self._began_at = self._clock()
+        # Background work is no demand, so nobody reads its meter.
+        self._meter = Meter(self._began_at) if self._request.tier else self._prefill.meter
         self._size = prompt_class(self.decode_route.prompt_tokens, self.decode_route.prompt_bytes)
 
     @abstractmethod
@@ -75,14 +77,14 @@ class RemotePrefill(ABC):
         prefill, route, failed = self._prefill, self._route(), self._failed_pods
         if failed and (in_flight := prefill.admission.reroute(route, failed, None)):
             return in_flight
-        prefill.meter.offered(self._size, self._clock())
+        self._meter.offered(self._size, self._clock())
         if not (prefill.pods or is_needed):
             raise unavailable("no_ready_pod", "No prefill pod is ready.")
         try:
             admit = prefill.admission.admit if is_needed else prefill.admission.admit_soon
             return await admit(route, None)
         except GatewayError:
-            prefill.meter.judged(False)
+            self._meter.judged(False)
             raise
 
     async def _run(self, in_flight: InFlightRequest, derive: _Derive) -> bytes:
@@ -101,7 +103,7 @@ class RemotePrefill(ABC):
                     await attempt.send(derive())
                     reply = await attempt.read_whole()
                 if reply.status != 200:
-                    prefill.meter.withdraw(size)
+                    self._meter.withdraw(size)
                     if lora:
                         lora.check_known(attempt.pod, reply)
                     raise ValueError(f"status {reply.status}")
@@ -112,9 +114,9 @@ class RemotePrefill(ABC):
             raise
         if usage:
             cached_tokens = usage.cached_tokens or 0
-            prefill.meter.answered(size, attempt.pod.name, usage.prompt_tokens, cached_tokens, 1)
+            self._meter.answered(size, attempt.pod.name, usage.prompt_tokens, cached_tokens, 1)
         elapsed_s = self._clock() - self._began_at
-        prefill.meter.judged(elapsed_s <= (prefill.spec.slo_ttft_s or elapsed_s))
+        self._meter.judged(elapsed_s <= (prefill.spec.slo_ttft_s or elapsed_s))
         return reply.body
 
 
@@ -130,6 +132,9 @@ class SequentialPrefill(RemotePrefill):
     async def before_admission(self, derive: _Derive) -> None:
         request, route, body = self._request, self.decode_route, self._request.body
         if body is None or not route.generates or any(map(body.get, _ASKS_FOR_PROMPT_LOGITS)):
+            return
+        # Its KV would not be kept for as long as it may wait for a decode pod.
+        if request.tier:
             return
         # Each pod would fetch a URL for itself, and might get another picture.
         if request.prompt.media_hosts:

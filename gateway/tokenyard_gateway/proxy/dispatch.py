@@ -9,6 +9,7 @@ from tokenyard_gateway.protocol.media_urls import check_hosts
 from tokenyard_gateway.protocol.request import InferenceRequest, parse_request
 from tokenyard_gateway.proxy.accounting import Account, Accountant, Charge
 from tokenyard_gateway.proxy.exchange import Exchange
+from tokenyard_gateway.proxy.gathered import exchange_for
 from tokenyard_gateway.proxy.keep_alive import KeptAliveSink, OpenStreams
 from tokenyard_gateway.proxy.lifecycle import Destination, Outcome, State
 from tokenyard_gateway.proxy.sink import Sink
@@ -119,7 +120,7 @@ class Dispatcher:
     async def _try_model(
         self, request: InferenceRequest, to: Destination, sink: Sink, account: Account
     ) -> Outcome:
-        exchange = Exchange(request, to, sink, self._settings)
+        exchange = exchange_for(request, to, sink, self._settings)
         try:
             await self._run(exchange)
         finally:

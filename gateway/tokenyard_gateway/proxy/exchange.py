@@ -1,6 +1,7 @@
 """One model's turn at a request: from admission to the last byte, on as many pods as it takes."""
 
 import asyncio
+from collections import ChainMap
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -9,7 +10,9 @@ from tokenyard_core.wire.demand import prompt_class
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.retries import Attempts
+from tokenyard_gateway.protocol.endpoints import Api
 from tokenyard_gateway.protocol.request import InferenceRequest
+from tokenyard_gateway.protocol.service_tier import SAYS_FLEX
 from tokenyard_gateway.protocol.streams.chunks import ABORTED
 from tokenyard_gateway.protocol.streams.reader import ClientStream, StreamReader
 from tokenyard_gateway.protocol.streams.responses import ResponsesStream
@@ -26,6 +29,7 @@ from tokenyard_gateway.proxy.attempt import (
     Attempt,
     AttemptFailedError,
     EngineReply,
+    EvictedError,
     TryElsewhereError,
 )
 from tokenyard_gateway.proxy.disaggregation import fetch_params, remote_prefill
@@ -58,6 +62,7 @@ class Exchange:
         sink: Sink,
         settings: Settings,
         renames: Renames | None = None,
+        attempts: AttemptLog | None = None,
     ) -> None:
         self._request = request
         self._to = to
@@ -65,7 +70,7 @@ class Exchange:
         self._sink = sink
         self._settings = settings
         self._changes = _changes_for(request, to)
-        self._attempts = AttemptLog()
+        self._attempts = attempts or AttemptLog()
         route = request.route
         if model.follows_sessions and not request.caller.may_steer:
             route = replace(route, session=request.conversation().hex())
@@ -76,7 +81,9 @@ class Exchange:
             route = preloaded_route(route, to.name, hosts)
         self._prefill = remote_prefill(request, route, model, self._lora, self._attempts, settings)
         self._route = self._prefill.decode_route if self._prefill else route
-        self.renames = self._lora.renames if self._lora else renames or {}
+        self.renames: Renames = self._lora.renames if self._lora else renames or {}
+        if request.tier is ServiceTier.FLEX and request.endpoint.api is not Api.RESPONSES:
+            self.renames = ChainMap(SAYS_FLEX, self._lora.renames) if self._lora else SAYS_FLEX
 
         self._state = State.UNANSWERED
         self._status = CLIENT_LEFT
@@ -90,7 +97,7 @@ class Exchange:
 
     async def run(self) -> None:
         model, route, to = self._model, self._route, self._to
-        if self._request.endpoint.runs_model and not self._request.is_retry:
+        if self._request.endpoint.runs_model and not (route.is_retry or route.tier):
             model.meter.offered(prompt_class(route.prompt_tokens, route.prompt_bytes), to.began_at)
         try:
             if self._prefill:
@@ -168,7 +175,11 @@ class Exchange:
     async def _try_contexts(self) -> EngineReply | bytes:
         """Each turn asks for a longer context than the last pod had."""
         model, to = self._model, self._to
-        admit = model.admission.admit_soon if to.has_fallback else model.admission.admit
+        admit = (
+            model.admission.admit_soon
+            if to.has_fallback and not self._route.tier
+            else model.admission.admit
+        )
         while True:
             ending = await self._try_pods(await admit(self._route, to.only_pod))
             if isinstance(ending, bytes) or to.only_pod or not long_context.is_too_long(ending):
@@ -192,6 +203,8 @@ class Exchange:
             self._pod = attempt.pod.name
             if self._state is State.UNANSWERED or self._weights is None:
                 self._weights = attempt.pod.backend.weights_identity
+            if self._route.tier:
+                self._model.admission.on_eviction(in_flight, partial(self._evict, attempt))
             try:
                 with attempt:
                     if attempt.pod.engine:
@@ -201,6 +214,9 @@ class Exchange:
                     may_switch = self._state is State.UNANSWERED
                     async with self._lora.loaded_on(attempt.pod, may_switch=may_switch):
                         return await self._ask(attempt)
+            except EvictedError:
+                self._prepare_retry()
+                rerouted = await self._wait_again()
             except TryElsewhereError as detour:
                 self._prepare_retry()
                 detours.append(attempt.pod.name if detour.avoids_pod else "")
@@ -318,6 +334,34 @@ class Exchange:
                 resume.check_still_resumable(self._resume_from, self._stream)
             if self._state is State.STREAMING:
                 self._enter(State.RESUMING)
+
+    def _evict(self, attempt: Attempt) -> None:
+        if self._may_stop():
+            attempt.evict()
+        else:
+            attempt.in_flight.evictable = attempt.in_flight.evicted = False
+
+    def _may_stop(self) -> bool:
+        """Whether the client would still get a whole answer."""
+        if not (self._sink.status and self._stream):
+            return True
+        return resume.is_possible(self._request, self._model_changes(), self._model, self._stream)
+
+    async def _wait_again(self) -> InFlightRequest:
+        """After an eviction. It keeps its place in line, and its weights."""
+        model, admission = self._model, self._model.admission
+        model.metrics.evictions += 1
+        waited_s = asyncio.get_running_loop().time() - self._to.began_at
+        made_tokens = self._stream.tokens if self._stream else 0
+        route = replace(self._route, waited_s=waited_s, made_tokens=made_tokens)
+        in_flight = await admission.admit(route, self._to.only_pod)
+        weights = model.pods[in_flight.replica.name].backend.weights_identity
+        if self._state is State.RESUMING and self._weights and weights not in (self._weights, None):
+            admission.finish(in_flight, None, ok=False)
+            if not (alike := self._reroute([])):
+                raise resume.cut("no pod with the same weights is left")
+            return alike
+        return in_flight
 
     def _reroute(self, avoid: list[str]) -> InFlightRequest | None:
         # One answer from two models would be wrong unseen. After an error, a client asks again.

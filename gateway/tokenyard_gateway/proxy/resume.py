@@ -37,6 +37,21 @@ def resumable_request(
     return fields
 
 
+def is_possible(
+    request: InferenceRequest, changes: Changes, model: LiveModel, stream: ClientStream
+) -> bool:
+    """Whether a stream could be continued, were it cut now."""
+    if stream.transcript.trace is not None:
+        return True
+    try:
+        fields = as_completion_request(request, model.dialect, changes)
+        resumption.check_resumable(fields, stream.transcript)
+    except CannotResumeError:
+        return False
+    is_text = isinstance(fields.get("prompt"), str)
+    return (model.dialect.resumes_streams or is_text) and not request.stores_response(model.spec)
+
+
 def check_still_resumable(request: Fields, stream: ClientStream) -> None:
     """Since the first cut, the transcript may have been forgotten for want of memory."""
     with or_cut():

@@ -76,6 +76,7 @@ class Router:
         )
         self._background_accounts = TenantAccounts(self._workload, overload, is_background=True)
         self._background = BackgroundQueue(self._context, self._background_accounts, self._rematch)
+        self._peers.on_placed = self._background.room.placed
         self._decided: dict[Waiting, InFlightRequest | Refusal] = {}
         self.configure(policy, slo_ttft_s, slo_tpot_s)
 
@@ -343,8 +344,6 @@ class Router:
         self._peers.apply(gateway_id, updates, now)
         self._accounts.hear(updates, now)
         self._background_accounts.hear(updates, now)
-        if any(not (placed.share and placed.share.tier) for placed in updates.placed):
-            self._background.saw_online(now)
 
     def snapshot(self) -> list[ReplicaSnapshot]:
         return [
@@ -408,6 +407,7 @@ class Router:
             sent.estimates = self._explainer.estimates(matched, replica, others, now)
         self._calibration.watch(sent, now)
         replica.place(sent, now)
+        self._background.room.placed(sent, matched.request.blocks, now)
         if matched.request.tier:
             self._background.running[sent] = None
             accounts = self._background_accounts
@@ -430,7 +430,6 @@ class Router:
         ttft_s = now - matched.arrived_at + sent.predicted_ttft_s
         sent.late = ttft_s > _CERTAINLY_LATE * self._context.slo_ttft_s
         self._context.sizes.count(sent.prompt_tokens, sent.late)
-        self._background.saw_online(now)
         if blocks := matched.request.blocks:
             self._sessions.note(blocks, matched.request.prompt_bytes)
 

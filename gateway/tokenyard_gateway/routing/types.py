@@ -138,3 +138,10 @@ class ReplicaSnapshot:
     """Median relative error of recent TTFT predictions, as made when routing."""
     tpot_error: float | None
     """Median relative error of recent TPOT predictions, given the load that each stream met."""
+
+    def online_part(self, amount: float | None) -> float | None:
+        """Of one of its engine's gauges, which count background work as any other."""
+        online = self.in_flight + self.other_in_flight
+        return (
+            amount * online / (online + self.background) if amount and self.background else amount
+        )

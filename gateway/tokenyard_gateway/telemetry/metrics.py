@@ -19,6 +19,7 @@ _LABELLED_COUNTERS = {
 _COUNTERS = {
     "retries": "Attempts repeated before the first token.",
     "resumes": "Streams continued on another pod.",
+    "evictions": "Flex and batch requests stopped to make room for online ones.",
     "ejections": "Times that a pod was taken out of routing.",
 }
 _HISTOGRAMS = {
@@ -88,6 +89,7 @@ class ModelMetrics:
         self.remote_prefills: dict[str, int] = {}
         self.retries = 0
         self.resumes = 0
+        self.evictions = 0
         self.ejections = 0
         self.ttft = Histogram(_TTFT_BUCKETS_S)
         self.tpot = Histogram(_TPOT_BUCKETS_S)

@@ -52,7 +52,8 @@ class SimulatedBatch:
         self._batch, self._block_tokens = batch, block_tokens
         self._cluster, self._submit, self._clock = cluster, submit, cluster.clock
         self._gateway = cluster.gateways[0]
-        self._unopened = iter(requests)
+        self._unopened = iter(sorted(requests, key=lambda each: each.hash_ids))
+        """Those that share a prefix are together, as the Batch API orders them."""
         self._open: dict[int, _OpenRequest] = {}
         self._jobs: dict[InFlightRequest, Job[EngineRequest]] = {}
         self.backlog: Backlog | None = Backlog(

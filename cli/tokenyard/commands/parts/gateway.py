@@ -96,6 +96,7 @@ def gateway(
     first_token_timeout: Annotated[float, _duration("For a pod's first token.")] = _default("5m"),
     idle_timeout: Annotated[float, _duration("For each later token.")] = _default("60s"),
     wake_timeout: Annotated[float, _duration("For a sleeping model to start.")] = _default("10m"),
+    flex_wait: Annotated[float, _duration("For room for a flex request.")] = _default("5m"),
     keep_alive: Annotated[
         float, _duration("Between a silent stream's keep-alives; 0s sends none.", zero=True)
     ] = _default("15s"),
@@ -185,6 +186,7 @@ def gateway(
         idle_timeout_s=idle_timeout,
         keep_alive_s=keep_alive,
         wake_timeout_s=wake_timeout,
+        flex_wait_s=flex_wait,
         drain_delay_s=drain_delay,
         drain_timeout_s=drain_timeout,
         logs_every_request=log_requests,

@@ -6,7 +6,7 @@ lists every open request, which repairs that, and a gateway that falls silent is
 """
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -153,6 +153,7 @@ class Peers:
         self._peers: dict[str, _Peer] = {}
         self.outbox: Outbox | None = None
         self.turns = Turns()
+        self.on_placed: Callable[[InFlightRequest, Sequence[int], float], None] | None = None
 
     def open_outbox(self) -> Outbox:
         """Until the first call nothing is recorded, so a lone gateway pays nothing for sharing."""
@@ -210,6 +211,8 @@ class Peers:
         sent.late = placement.late
         requests[placement.request_id] = sent
         replica.place(sent, now)
+        if self.on_placed:
+            self.on_placed(sent, placement.blocks, now)
         if not request.tier:
             self._sessions.note(placement.blocks, placement.prompt_bytes)
         replica.remember(placement.blocks)

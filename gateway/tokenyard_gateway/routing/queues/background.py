@@ -17,8 +17,6 @@ from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
 from tokenyard_gateway.routing.types import Refusal, ServiceTier, Share
 
 MAX_BACKGROUND = 4096
-FLEX_WAIT_S = 300.0
-"""Half of the time after which OpenAI's clients give up."""
 
 _NO_ROOM = Refusal("no-spare-room", retry_after_s=30.0)
 _TOO_MANY = Refusal("too-much-background", retry_after_s=10.0)
@@ -37,13 +35,13 @@ class BackgroundQueue:
         accounts: TenantAccounts,
         candidates: Callable[[MatchedRequest, float], Sequence[Replica]],
     ) -> None:
-        self.flex_wait_s = FLEX_WAIT_S
+        self.flex_wait_s = inf
         self.running: dict[InFlightRequest, None] = {}
         """This gateway's own."""
         self._context = context
         self._accounts = accounts
         self._candidates = candidates
-        self._room = SpareRoom(context)
+        self.room = SpareRoom(context)
         self._lines = Lines()
         self._pushed_out: list[Waiting] = []
         self._give_up_at: dict[Waiting, float] = {}
@@ -57,9 +55,6 @@ class BackgroundQueue:
     def held_up(self) -> Share | None:
         """Whose turn it is, if only background work keeps them out."""
         return self._held_up if self._held_up in self._lines.by_share else None
-
-    def saw_online(self, now: float) -> None:
-        self._room.online_at = now
 
     def admit(self, matched: MatchedRequest, now: float) -> Waiting | Refusal:
         request = matched.request
@@ -90,7 +85,7 @@ class BackgroundQueue:
 
     def evictions(self, now: float) -> Iterator[InFlightRequest]:
         for replica in dict.fromkeys(sent.replica for sent in self.running):
-            for sent in self._room.surplus(replica, now):
+            for sent in self.room.surplus(replica, now):
                 if sent in self.running and not sent.evicted:
                     sent.evicted = True
                     yield sent
@@ -105,7 +100,7 @@ class BackgroundQueue:
             yield from [(it, _NO_ROOM) for it, at in self._give_up_at.items() if now >= at]
 
     def _serve(self, replicas: Sequence[Replica], now: float) -> Outcomes:
-        lines, accounts, room = self._lines.by_share, self._accounts, self._room
+        lines, accounts, room = self._lines.by_share, self._accounts, self.room
         has_room = {replica for replica in replicas if room.is_open(replica, now)}
         passed_over: set[Share] = set()
         self._held_up = None
@@ -131,7 +126,7 @@ class BackgroundQueue:
         self, line: Line, has_room: set[Replica], now: float
     ) -> tuple[Waiting, Replica | None] | None:
         """The first that online work does not keep out, and where it can start now."""
-        room, rng = self._room, self._context.rng
+        room, rng = self.room, self._context.rng
         passed = dict.fromkeys([*line.late[:1], rng.choice(line.late)] if line.late else ())
         for waiting in [*passed, *line.hopeful[:_LOOKS]]:
             matched = waiting.matched

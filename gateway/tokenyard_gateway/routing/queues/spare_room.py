@@ -7,12 +7,15 @@ more and a looser one for evicting:
     its decoding  makes every step longer
     its KV        leaves a newcomer no memory
     its slots     leave a newcomer no place in the batch
+
+Nor may it start where it would flush a paused session from the cache (`kept_prefixes.py`).
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import inf
 
 from tokenyard_gateway.routing.policies.base import USUAL_TPOT_S, MatchedRequest, RoutingContext
+from tokenyard_gateway.routing.queues.kept_prefixes import KeptPrefixes
 from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
 
 _START_BACKLOG_DEADLINES = 0.05
@@ -36,12 +39,21 @@ class SpareRoom:
 
     def __init__(self, context: RoutingContext) -> None:
         self._context = context
-        self.online_at = -inf
+        self._kept = KeptPrefixes(context)
+        self._online_at = -inf
         """When the model last had an online request. Long after that, no pace is kept."""
+
+    def placed(self, sent: InFlightRequest, blocks: Sequence[int], now: float) -> None:
+        """Any request, by any gateway."""
+        self._kept.placed(sent, blocks, now)
+        if not sent.request.tier:
+            self._online_at = now
 
     def is_open(self, replica: Replica, now: float) -> bool:
         """Whether it could start a small request."""
         load = replica.background
+        if self._kept.spare_tokens(replica, now) <= 0:
+            return False
         if not (requests := replica.requests + len(load.running)):
             return True
         if replica.prefilling or replica.untimed_until > now:
@@ -60,9 +72,11 @@ class SpareRoom:
         """With `alone`, whether it would if the replica had no other background work."""
         load, model = replica.background, replica.speed.model
         others, other_tokens = (0, 0.0) if alone else (len(load.running), load.context_tokens)
+        prompt, new = matched.prompt_tokens, matched.new_tokens(replica)
+        if self._kept.spare_tokens(replica, now) < new and not alone:
+            return False
         if not (requests := replica.requests + others):
             return True
-        prompt, new = matched.prompt_tokens, matched.new_tokens(replica)
         step_s = model.step_s(0.0, requests + 1, replica.context_tokens + other_tokens + prompt)
         stall_s = model.prefill_s(new, prompt - new) + (0.0 if alone else load.backlog_s(now))
         return (
@@ -99,7 +113,7 @@ class SpareRoom:
                 yield sent
 
     def _is_quiet(self, replica: Replica, now: float) -> bool:
-        return not replica.requests and now - self.online_at > _QUIET_S
+        return not replica.requests and now - self._online_at > _QUIET_S
 
     def _tpot_s(self, replica: Replica) -> float:
         if self._context.slo_tpot_s < inf:

@@ -109,6 +109,8 @@ class Replica:
         self.prefill_tokens = 0.0
         self.decoding: dict[InFlightRequest, None] = {}
         self.background = BackgroundLoad()
+        self.written_tokens = 0.0
+        """A running count of what has entered its cache, but for `KeptPrefixes`' own."""
         self.steps = 0.0
         self.shared_s = 0.0
         """A clock that runs as many times slower as there are requests."""

@@ -59,6 +59,7 @@ class Request(bodies.Body, kw_only=True):
     stop: str | list[str] | None = None
     stream: bool | None = False
     metadata: dict[str, str] | None = None
+    service_tier: str | None = None
     previous_response_id: str | None = None
     kv_transfer_params: dict[str, Any] | None = None
 
@@ -137,7 +138,7 @@ class Writer(ReplyWriter):
             "reasoning": request.reasoning,
             "max_output_tokens": request.max_output_tokens,
             "background": False,
-            "service_tier": "auto",
+            "service_tier": request.service_tier or "auto",
             "truncation": "disabled",
         }
         self._functions = request.functions()
