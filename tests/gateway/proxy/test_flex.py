@@ -1,15 +1,29 @@
 """Flex requests yield to online ones, and their clients cannot tell."""
 
 import asyncio
+import re
 
 import openai
 import pytest
+from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from tests.support.engines import SimulatedEngine
-from tests.support.scripted_engine import DONE, chunk, hang, in_turn, model_on, replies, streams
+from tests.support.scripted_engine import (
+    DONE,
+    USAGE,
+    Cutter,
+    chunk,
+    event,
+    hang,
+    in_turn,
+    model_on,
+    replies,
+    streams,
+)
 from tokenyard_core.wire.demand import GatewayReport
 from tokenyard_gateway.discovery.source import Backend, ServedModel
+from tokenyard_gateway.routing.router import Router
 from tools.waiting import await_until
 
 MESSAGES = [{"role": "user", "content": "Tell me a story."}]
@@ -22,15 +36,54 @@ NO_ROOM = {"slo_tpot_s": 1e-6, "policy": "round-robin"}
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    flags = ("--speed", 2, "--enable-scale-out")
+    flags = ("--speed", 1000, "--enable-scale-out")
     with SimulatedEngine(tmp_path_factory.mktemp("engine"), *flags, model="m") as engine:
         yield engine
 
 
+class Pod(Cutter):
+    """Relays the engine. Once `stalls` is set, the next answer stops part of the way through."""
+
+    def __init__(self, url):
+        super().__init__(url)
+        self.stalls = False
+        self.stalled, self.goes_on = asyncio.Event(), asyncio.Event()
+        self.limits = []
+
+    async def __call__(self, request):
+        body = await request.text()
+        if "online" in body:
+            await self.goes_on.wait()
+            return await replies()(request)
+        self.limits += map(int, re.findall(r'"max_tokens": ?(\d+)', body))
+        if not self.stalls or request.path.endswith(("render", "tokenize")):
+            return await super().__call__(request)
+        self.stalls = False
+        reply = await self.http.post(self.url + request.path, json=await request.json())
+        if "event-stream" not in reply.headers["content-type"]:
+            await self._stall(request)
+            return await super().__call__(request)
+        events = [each + b"\n\n" for each in reply.content.split(b"\n\n")[:-1]]
+        return await streams(b"".join(events[:40]), self._stall, b"".join(events[40:]))(request)
+
+    async def _stall(self, request):
+        self.stalled.set()
+        await self.goes_on.wait()
+
+
 @pytest.fixture
-async def gateway(engine, start_gateway):
-    model = ServedModel("m", (Backend("pod", engine.url),), **NO_ROOM)
-    return await start_gateway(model, demand_key="key")
+def pod(engine):
+    return Pod(engine.url)
+
+
+@pytest.fixture(params=["token routes", "plain"])
+async def gateway(request, pod, start_engine, start_gateway):
+    scripted = await start_engine(pod)
+    scripted.routes.clear()
+    scripted.has_token_routes = request.param == "token routes"
+    gateway = await start_gateway(model_on(scripted, **NO_ROOM))
+    pod.http = gateway.http
+    return gateway
 
 
 @pytest.fixture
@@ -60,9 +113,8 @@ async def chat_stream(client, **fields):
 
 
 async def completion(client, **fields):
-    reply = await client.completions.create(
-        model="m", prompt="Once", max_tokens=TOKENS, temperature=0, extra_body=fields
-    )
+    body = {"model": "m", "prompt": "Once", "max_tokens": TOKENS, "temperature": 0, **fields}
+    reply = await client.post("/completions", cast_to=Completion, body=body)
     return getattr(reply, "service_tier", None), (reply.choices[0].text, reply.usage.total_tokens)
 
 
@@ -78,13 +130,12 @@ def ask(gateway, **fields):
     return asyncio.create_task(gateway.http.post("/v1/chat/completions", json=body))
 
 
-def made(engine):
-    return engine.metric("vllm:generation_tokens_total")
-
-
-async def interrupt(gateway, engine, after_tokens):
-    await await_until(lambda: made(engine) >= after_tokens, "the flex request to be under way")
-    assert (await ask(gateway, messages=[{"role": "user", "content": "Hi"}])).status_code == 200
+async def evict(gateway, pod):
+    await pod.stalled.wait()
+    online = ask(gateway, user="online")
+    await await_until(lambda: gateway.metric("evictions_total"), "the eviction")
+    pod.goes_on.set()
+    assert (await online).status_code == 200
 
 
 async def demand(gateway):
@@ -93,16 +144,19 @@ async def demand(gateway):
 
 
 @pytest.mark.parametrize("call", [chat, chat_stream, completion, response])
-async def test_an_evicted_request_goes_on_to_the_same_answer(gateway, engine, client, call):
+async def test_an_evicted_request_goes_on_to_the_same_answer(gateway, pod, client, call):
     tier, expected = await call(client)
     assert tier != "flex"
-    before = made(engine)
+    pod.stalls = True
     answer = asyncio.create_task(call(client, **FLEX))
-    await interrupt(gateway, engine, before + 30)
+    await evict(gateway, pod)
     assert await answer == ("flex", expected)
     assert await gateway.metric("evictions_total") == 1
-    assert made(engine) - before < TOKENS + 30 + 20, "what it had made is not made again"
-    assert await gateway.metric("tokens_total", kind="output") == 2 * TOKENS + 30
+    assert pod.limits[-1] < TOKENS - 30, "what it had made is not made again"
+    assert (
+        await gateway.metric("tokens_total", kind="output")
+        == 2 * TOKENS + USAGE["completion_tokens"]
+    )
 
 
 async def test_an_unstreamed_tool_call_is_the_same_as_online(client):
@@ -112,17 +166,25 @@ async def test_an_unstreamed_tool_call_is_the_same_as_online(client):
     assert await chat(client, **fields, tool_choice="required", **FLEX) == ("flex", expected)
 
 
-async def test_an_answer_that_cannot_be_continued_starts_again(gateway, engine):
+async def test_an_answer_that_cannot_be_continued_starts_again(gateway, pod):
+    pod.stalls = True
     answer = ask(gateway, n=2, max_tokens=TOKENS, **FLEX)
-    await interrupt(gateway, engine, made(engine) + 20)
+    await evict(gateway, pod)
     assert (await answer).json()["usage"]["completion_tokens"] == 2 * TOKENS
     assert await gateway.metric("evictions_total") == 1
 
 
-async def test_a_stream_that_cannot_be_continued_is_left_to_end(gateway, engine):
-    answer = ask(gateway, n=2, max_tokens=TOKENS, stream=True, **FLEX)
-    await interrupt(gateway, engine, made(engine) + 20)
-    assert (await answer).content.endswith(DONE)
+async def test_a_stream_that_cannot_be_continued_is_left_to_end(gateway, pod, monkeypatch):
+    asked, evictions = [], Router.evictions
+    monkeypatch.setattr(Router, "evictions", lambda *it: asked.append(evictions(*it)) or asked[-1])
+    pod.stalls = True
+    body = {"model": "m", "messages": MESSAGES, "n": 2, "max_tokens": TOKENS, "stream": True}
+    async with gateway.http.stream("POST", "/v1/chat/completions", json=body | FLEX) as answer:
+        online = ask(gateway, user="online")
+        await await_until(lambda: any(asked), "the router to ask for its room")
+        pod.goes_on.set()
+        assert (await answer.aread()).endswith(DONE)
+    assert (await online).status_code == 200
     assert await gateway.metric("evictions_total") == 0
 
 
@@ -137,24 +199,24 @@ async def test_reasoning_without_token_routes_is_asked_for_again_whole(fleet):
 
     gateway, [pod] = await fleet(in_turn(thinking, online, whole), model=NO_ROOM)
     answer = ask(gateway, **FLEX)
-    await await_until(pod.requests, "the flex request to arrive")
+    await await_until(lambda: pod.requests, "the flex request to arrive")
     other = ask(gateway)
     await await_until(lambda: gateway.metric("background_queued_requests"), "its eviction")
     online_ends.set()
     assert (await other).status_code == (await answer).status_code == 200
-    assert [each.json().get("stream") for each in pod.requests()] == [True, None, None]
+    assert [each.json.get("stream") for each in pod.requests] == [True, None, None]
 
 
 async def test_it_is_refused_after_the_stated_wait_and_is_no_demand(fleet):
     gateway, [pod] = await fleet(hang, model=NO_ROOM, flex_wait_s=0.05, demand_key="key")
     online = ask(gateway)
-    await await_until(pod.requests, "the online request to arrive")
+    await await_until(lambda: pod.requests, "the online request to arrive")
     refused = await ask(gateway, **FLEX)
     assert (refused.status_code, refused.json()["error"]["code"]) == (429, "resource_unavailable")
     assert "0.05 s" in refused.text
     assert refused.headers["retry-after"]
     counters = (await demand(gateway)).counters
-    assert (sum(counters.offered), counters.missed, len(pod.requests())) == (1, 0, 1)
+    assert (sum(counters.offered), counters.missed, len(pod.requests)) == (1, 0, 1)
     assert await gateway.metric("slo_requests_total") == 0
     online.cancel()
 
@@ -169,6 +231,9 @@ async def test_it_waits_for_a_sleeping_model(start_gateway, engine):
     assert (await answer).json()["service_tier"] == "flex"
 
 
-async def test_an_engines_refusal_reaches_the_client(gateway):
-    refused = await ask(gateway, max_tokens=10**7, **FLEX)
-    assert (refused.status_code, "context" in refused.text) == (400, True)
+@pytest.mark.parametrize("in_stream", [False, True])
+async def test_an_engines_refusal_reaches_the_client(fleet, in_stream):
+    error = {"error": {"code": 400, "message": "No."}}
+    gateway, _ = await fleet(in_turn(*[streams(event(error))] * in_stream, replies(400, error)))
+    refused = await ask(gateway, **FLEX)
+    assert (refused.status_code, refused.json()) == (400, error)
