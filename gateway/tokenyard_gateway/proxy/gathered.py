@@ -13,6 +13,7 @@ from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.settings import Settings
 
 _JSON = b"content-type", b"application/json"
+_NOT_A_STREAM = 502
 
 
 def exchange_for(
@@ -74,8 +75,9 @@ class _GatheringSink:
         self._headers = [_JSON]
 
     def whole(self, status: int, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> None:
-        self.status, self.ended = status, True
-        self._client.whole(status, headers, body)
+        if status != _NOT_A_STREAM:
+            self.status, self.ended = status, True
+            self._client.whole(status, headers, body)
 
     def refuse(self, error: GatewayError) -> None:
         self.status, self.ended = error.status, True
