@@ -29,6 +29,7 @@ BENCHMARKS = [
     Benchmark("gateway-streams", 1, "benchmarks.gateway.open_streams", "peers test"),
     Benchmark("gateway-pauses", 2, "benchmarks.gateway.pauses", "test"),
     Benchmark("gateway-memory", 1, "benchmarks.gateway.body_memory", "test"),
+    Benchmark("gateway-batch", 5, "benchmarks.gateway.batch_memory", "test"),
     Benchmark("gateway-soak", 5, "benchmarks.gateway.soak 50000", "test"),
     Benchmark("gateway-metrics", 1, "benchmarks.metrics_parser"),
     Benchmark("routing-cost", 1, "benchmarks.routing_cost"),

@@ -155,6 +155,12 @@ class Minio(Process):
 
     def __init__(self, folder):
         self.address = f"127.0.0.1:{free_port()}"
+        self.env = {
+            "AWS_ENDPOINT_URL": f"http://{self.address}",
+            "AWS_ACCESS_KEY_ID": self.KEY,
+            "AWS_SECRET_ACCESS_KEY": self.SECRET,
+            "AWS_REGION": "us-east-1",
+        }
         (folder / "data/weights").mkdir(parents=True)
         env = {"MINIO_ROOT_USER": self.KEY, "MINIO_ROOT_PASSWORD": self.SECRET, "HOME": folder}
         super().__init__(
@@ -191,12 +197,7 @@ class MinioFront(_Server):
     def __init__(self, minio, tls=None):
         super().__init__(tls)
         self._address = minio.address
-        self.env = {
-            "AWS_ENDPOINT_URL": self.url,
-            "AWS_ACCESS_KEY_ID": minio.KEY,
-            "AWS_SECRET_ACCESS_KEY": minio.SECRET,
-            "AWS_REGION": "us-east-1",
-        }
+        self.env = minio.env | {"AWS_ENDPOINT_URL": self.url}
 
     def answer(self, request):
         with contextlib.closing(http.client.HTTPConnection(self._address)) as minio:
