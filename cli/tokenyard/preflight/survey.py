@@ -11,6 +11,7 @@ from tokenyard_core.kube.resources import (
     ENGINE_DEPLOYMENTS,
     ENGINE_PODS,
     GPU_POOLS,
+    HOST_PODS,
     NODES,
     Object,
     Resource,
@@ -42,7 +43,9 @@ async def survey(credentials: Credentials, namespace: str) -> Facts:
             deployments=await _list(client, _RELEASES),
             device_classes=await _list(client, _DEVICE_CLASSES),
             runtime_classes=await _list(client, _RUNTIME_CLASSES),
-            engine_pods=await _list(client, ENGINE_PODS),
+            engine_pods=[
+                it for kind in (ENGINE_PODS, HOST_PODS) for it in await _list(client, kind) or ()
+            ],
         )
 
 

@@ -62,6 +62,9 @@ def endpoint(
         (it for it in alone["spec"]["initContainers"] if it["name"] == weights.FETCH_CONTAINER), {}
     )
     secret = model.spec.source_secret if fetch else None
+    dropped: tuple[str, ...] = ("--compile-cache=", "--peer=")
+    if not weights.is_cache_shared(model, pool):
+        dropped += ("--size=",)  # It would count the neighbours' weights, and no others are kept.
     made = Endpoint(
         name="",
         model=model.name,
@@ -79,7 +82,7 @@ def endpoint(
         fetch=[
             _expanded(word, {})
             for word in fetch.get("args", ())[1:]
-            if not word.startswith(("--compile-cache=", "--peer="))
+            if not word.startswith(dropped)
         ],
         fetch_secret=f"{SECRETS_PATH}/secret/{secret}" if secret else None,
         fetch_variables=[each["name"] for each in own if each in fetch.get("env", ())],

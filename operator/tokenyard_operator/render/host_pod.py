@@ -81,7 +81,9 @@ def template(model: Model, pool: GPUPool, installation: Installation) -> Object:
         {"name": "tokenyard-secrets", "emptyDir": {"medium": "Memory"}},
     ]
     pod["initContainers"] = [
-        _as_fetcher(each) if each["name"] == weights.FETCH_CONTAINER else each
+        _as_fetcher(each, is_shared=weights.is_cache_shared(common, pool))
+        if each["name"] == weights.FETCH_CONTAINER
+        else each
         for each in pod["initContainers"]
         if each["name"] != resources.SIDECAR_CONTAINER
     ]
@@ -201,8 +203,9 @@ def _supervise(container: Object, common: Model, address: str) -> None:
     ]
 
 
-def _as_fetcher(fetch: Object) -> Object:
+def _as_fetcher(fetch: Object, *, is_shared: bool) -> Object:
     options = [f"--config={_CONFIG_PATH}/config.json", f"--cache={weights.CACHE_PATH}"]
+    options += [] if is_shared else ["--own-cache"]
     config = {"name": "tokenyard-host", "mountPath": _CONFIG_PATH, "readOnly": True}
     default_token = weights.DEFAULT_SOURCE_SECRET
     return fetch | {

@@ -98,6 +98,12 @@ class Cache:
                 kernels = [it for it in self._items() if it.folder.parent.name == "compiled"]
                 self._evict(kernels, 0, wished)
 
+    def clear_unused(self) -> None:
+        """Evict all weights that nobody holds."""
+        with lock(self.root / "room.lock"):
+            weights = [it for it in self._items() if it.folder.parent.name == "entries"]
+            self._evict(weights, 0, sum(each.size for each in weights))
+
     def recall(self, key: str) -> Entry | None:
         return self.hold(self.root / "known" / key)
 

@@ -105,10 +105,11 @@ class Engine:
                 self._stop()
         if self.state == "failed" and now >= self.retry_at:
             self._enter("cold")
+        elif demand.oldest_at <= self.since:
+            pass  # A gateway has not heard of this state, and may still send a request.
         elif self.state in ("awake", "draining") and demand.is_hung:
             self._stop("made no progress on its requests")
-        # A gateway that has not called since the drain began may still send a request.
-        elif self.state == "draining" and not demand.open and demand.oldest_at > self.since:
+        elif self.state == "draining" and not demand.open:
             self._let_go()
 
     def _let_go(self) -> None:

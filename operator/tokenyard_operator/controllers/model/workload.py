@@ -14,7 +14,7 @@ from tokenyard_core.wire.demand import prefill_name
 from tokenyard_operator.cluster.custom_resources import Invalid, ObservedModel
 from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.cluster.state import Cluster
-from tokenyard_operator.cluster.workloads import Deployment
+from tokenyard_operator.cluster.workloads import Deployment, ReplicaSet
 from tokenyard_operator.controllers.adapter import admission
 from tokenyard_operator.controllers.model.diagnosis import Diagnosis, ReadyReason
 from tokenyard_operator.controllers.model.facts.requests import CONDITION
@@ -53,6 +53,9 @@ class Workload:
     """The live ones, and of a group only its head."""
     evicted: list[Pod] = field(default_factory=list)
     draining: list[Pod] = field(default_factory=list)
+    hosts: list[ReplicaSet] = field(default_factory=list)
+    """Those on which it has an engine, and next their pods."""
+    host_pods: list[Pod] = field(default_factory=list)
     rollout: RolloutRecord = field(default_factory=RolloutRecord)
     """Its Model's."""
 
@@ -197,17 +200,11 @@ def workloads_of(cluster: Cluster) -> Iterator[list[Workload]]:
         for is_prefill in (False, True)
     }
     _add_what_runs(cluster, roles)
-    refused_hosts = {
-        (namespace, endpoint.model)
-        for (namespace, _), host in cluster.replica_sets.items.items()
-        if host.is_cache_path_refused
-        for endpoint in host.host.endpoints
-    }
     for model in models:
         decode, prefill = (roles[*model.key, is_prefill] for is_prefill in (False, True))
         record = RolloutRecord.read(model, _adapter_needs(decode))
-        controllers = *decode.deployments, *prefill.deployments
-        if model.key in refused_hosts or any(it.is_cache_path_refused for it in controllers):
+        controllers = *decode.deployments, *prefill.deployments, *decode.hosts
+        if any(it.is_cache_path_refused for it in controllers):
             record = replace(record, is_cache_path_refused=True)
         record = _with_refusal(record, [decode, prefill])
         decode.rollout = prefill.rollout = record
@@ -217,10 +214,12 @@ def workloads_of(cluster: Cluster) -> Iterator[list[Workload]]:
 
 def _with_refusal(record: RolloutRecord, roles: Sequence[Workload]) -> RolloutRecord:
     """A refusal is remembered, since it goes with the Deployment that gives its GPUs back."""
-    refusals = [it.refused_at for role in roles for it in role.deployments if it.refused_at]
+    controllers = (it for role in roles for it in (*role.deployments, *role.hosts))
+    refusals = [it.refused_at for it in controllers if it.refused_at]
     if refusals:
         return replace(record, pods_refused_at=max(refusals))
-    newest = max((pod.created_at for role in roles for pod in role.pods), default=0)
+    pods = (pod for role in roles for pod in (*role.pods, *role.host_pods))
+    newest = max((pod.created_at for pod in pods), default=0)
     is_over = newest > (record.pods_refused_at or 0)
     return replace(record, pods_refused_at=None) if is_over else record
 
@@ -240,6 +239,14 @@ def _add_what_runs(cluster: Cluster, roles: Mapping[tuple[str, str, bool], Workl
         ours = objects.deployment_key(model, each.pool, is_prefill=each.is_prefill, slot=each.slot)
         if key == ours and (workload := roles.get((key[0], each.model, each.is_prefill))):
             workload.deployments.append(each)
+    for (namespace, name), host in cluster.replica_sets.items.items():
+        pods = [
+            it for key, it in cluster.host_pods.items() if (key[0], it.owner) == (namespace, name)
+        ]
+        for guest in {each.model for each in host.host.endpoints}:
+            if workload := roles.get((namespace, guest, False)):
+                workload.hosts.append(host)
+                workload.host_pods += pods
     members: dict[Key, list[Pod]] = defaultdict(list)
     for (namespace, _), pod in cluster.pods.items.items():
         workload = roles.get((namespace, pod.model, pod.is_prefill))

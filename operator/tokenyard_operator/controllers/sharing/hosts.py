@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tokenyard_autoscaler import Decision, Host, ModelObservation, Pool, Scaling
+from tokenyard_autoscaler import Decision, Host, ModelObservation, Place, Pool, Scaling
 from tokenyard_autoscaler.observed import Standing
 from tokenyard_autoscaler.sharing.groups import host_bytes
 from tokenyard_core.kube.resources import CONFIG_ANNOTATION, HOST_PODS, Key, Object, Resource
@@ -85,8 +85,7 @@ class Hosts:
         """The host and the engine for each place that is not only kept until another serves."""
         return [
             (self._key_of(model, it.host), self._guests[model].endpoint(it.pool, it.memory_share))
-            for it in decision.places
-            if not it.is_leaving
+            for it in self._lasting(model, decision)
         ]
 
     def outdated_pods(self, model: Key) -> list[str]:
@@ -96,7 +95,7 @@ class Hosts:
         return [it.pod.key[1] for it in hosts if it.pod and self._is_outdated(it)]
 
     def observed(self, now: float) -> Iterator[Host]:
-        yield from map(self._observed, self.live.values())
+        yield from (self._observed(each, now) for each in self.live.values())
         for (namespace, _), pod in self._cluster.host_pods.items():
             if (namespace, pod.owner) not in self.live and (
                 pod.is_live or now < (pod.drains_until or 0)
@@ -116,9 +115,7 @@ class Hosts:
                     standing=Standing(host.key[0], is_pinned=True),
                 )
 
-    def converge(
-        self, decisions: Mapping[str, Decision], offers: Sequence[Pool], installation: Installation
-    ) -> HostChanges:
+    def _wanted(self, decisions: Mapping[str, Decision]) -> dict[Key, _Wanted]:
         wanted: dict[Key, _Wanted] = {}
         for model, workload in self._workloads.items():
             decision = decisions.get(workload.name)
@@ -128,13 +125,17 @@ class Hosts:
                     new = _Wanted(marks.name, host.controller.pool, marks.group)
                     wanted.setdefault(host.key, new).endpoints.append(endpoint)
         for model, guest in self._guests.items():
-            for place in decisions[self._workloads[model].name].places:
-                if not place.is_leaving:
-                    key = self._key_of(model, place.host)
-                    new = _Wanted(place.host, place.pool, guest.sharing.group)
-                    endpoint = guest.endpoint(place.pool, place.memory_share)
-                    self._seat(endpoint, wanted.setdefault(key, new), self.live.get(key))
-        wanted = {key: each for key, each in wanted.items() if each.endpoints}
+            for place in self._lasting(model, decisions[self._workloads[model].name]):
+                key = self._key_of(model, place.host)
+                new = _Wanted(place.host, place.pool, guest.sharing.group)
+                endpoint = guest.endpoint(place.pool, place.memory_share)
+                self._seat(endpoint, wanted.setdefault(key, new), self.live.get(key))
+        return {key: each for key, each in wanted.items() if each.endpoints}
+
+    def converge(
+        self, decisions: Mapping[str, Decision], offers: Sequence[Pool], installation: Installation
+    ) -> HostChanges:
+        wanted = self._wanted(decisions)
         apply, annotate = list[Object](), list[tuple[Resource, Key, Object]]()
         delete = [Removal(kinds.REPLICA_SETS, key) for key in self.live if key not in wanted]
         for key, each in wanted.items():
@@ -147,9 +148,17 @@ class Hosts:
                     delete.append(Removal(HOST_PODS, host.pod.key))
             elif host and host.controller.host.config != config:
                 annotate.append((kinds.REPLICA_SETS, key, {"spec": {"template": marks}}))
-            if host and host.pod and host.pod.host.config != config:
+            # The ReplicaSet first, since the next pass starts from what that says.
+            if host and host.pod and host.pod.host.config != config == host.controller.host.config:
                 annotate.append((HOST_PODS, host.pod.key, marks))
         return HostChanges(apply, annotate, delete)
+
+    def _lasting(self, model: Key, decision: Decision) -> list[Place]:
+        return [
+            each
+            for each in decision.places
+            if not each.is_leaving and each.pool in self._guests[model].sharing.footprints
+        ]
 
     def _key_of(self, model: Key, host: str) -> Key:
         guest = self._guests[model]
@@ -160,13 +169,13 @@ class Hosts:
     def _known_on(self, host: LiveHost) -> dict[str, list[Endpoint]]:
         """By the name that `step` knows: the engines of Models that are now of its group."""
         known = defaultdict(list)
-        for endpoint in host.endpoints:
+        for endpoint in host.endpoints if host.controller.pool in self._pools else ():
             guest = self._guests.get(model := (host.key[0], endpoint.model))
             if guest and guest.sharing.group == host.controller.host.group:
                 known[self._workloads[model].name].append(endpoint)
         return known
 
-    def _observed(self, host: LiveHost) -> Host:
+    def _observed(self, host: LiveHost, now: float) -> Host:
         known, marks = self._known_on(host), host.controller.host
 
         def is_failing(endpoint: Endpoint) -> bool:
@@ -177,11 +186,11 @@ class Hosts:
             marks.group,
             marks.name,
             host.controller.pool,
-            host.controller.created_at,
+            host.pod.created_at if host.pod else host.controller.created_at,
             guests={name: max(it.memory_share for it in each) for name, each in known.items()},
             serving={name for name, each in known.items() if any(map(host.serves, each))},
             failing={name for name, each in known.items() if all(map(is_failing, each))},
-            unschedulable=host.cannot_start,
+            unschedulable=host.cannot_start(now),
             is_leaving=self._is_losing_its_node(host)
             or (self._is_outdated(host) and not self._must_restart(host)),
         )
@@ -231,7 +240,7 @@ class Hosts:
         if self._workloads[model].name in self._known_on(host):
             places = (it for it in decision.places if it.host == host.controller.host.name)
             return any(it.is_leaving or not has_successor for it in places)
-        # An edit has taken the Model out of this host's group.
+        # An edit has taken the Model out of this host's group, or the host's pool is gone.
         pods = self._workloads[model].pods
         if has_successor or decision.is_idle or any(pod.is_ready for pod in pods):
             return False

@@ -36,8 +36,9 @@ class LiveHost:
     def pod(self) -> HostPod | None:
         return _newest(self.pods)
 
-    @property
-    def cannot_start(self) -> bool:
+    def cannot_start(self, now: float) -> bool:
+        if any(now < (each.drains_until or 0) for each in self.pods):
+            return False  # Its new pod may be waiting for the GPU of its old one.
         if self.pod is None:
             return self.controller.create_failure is not None
         containers = self.pod.unready_containers

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from tests.support.planned_cluster import READY, TICK_S, BusyWorld
+from tokenyard_core.kube.priority_classes import PriorityClass
 from tokenyard_core.kube.resources import HOST_PODS, engine_container
 from tokenyard_core.wire.host import EndpointState, HostState
 from tokenyard_operator.cluster.kinds import REPLICA_SETS
@@ -22,6 +23,7 @@ class SharingWorld(BusyWorld):
         super().__init__()
         self.pool("h100", accelerator="H100", pricePerHour=4, **pool)
         self.objects, self.host_pods, self.started_at, self.may_stop = {}, {}, {}, set()
+        self.pod_status, self.classes = READY, []
         self._names, self._available = count(), set()
 
     def guest(self, name, **spec):
@@ -41,7 +43,7 @@ class SharingWorld(BusyWorld):
             if self._state(pod, endpoint).has_served
         }
 
-    def settle(self, seconds=60):
+    def settle(self, seconds=40):
         return self.run(seconds)[-1]
 
     def step(self, **known):
@@ -50,7 +52,9 @@ class SharingWorld(BusyWorld):
             for pod in self.cluster.host_pods.values()
         }
         guests = self.planned.guests if self.planned else {}
-        plans = super().step(host_states=states, guests=guests, **known)
+        plans = super().step(
+            host_states=states, guests=guests, priority_classes=self.classes, **known
+        )
         self._carry_out(self.planned.hosts)
         available = {each[0] for each in self.engines()}
         available |= {pod.model for pod in self.cluster.pods.items.values() if pod.is_ready}
@@ -63,7 +67,7 @@ class SharingWorld(BusyWorld):
         if BROKEN in endpoint.command:
             said = f"vllm: error: unrecognized arguments: {BROKEN}"
             return EndpointState("failed", failure="its engine exited with status 2", log_tail=said)
-        has_served = self.now - since >= timedelta(seconds=START_S)
+        has_served = pod.is_ready and self.now - since >= timedelta(seconds=START_S)
         return EndpointState("asleep" if has_served else "starting", has_served=has_served)
 
     def _carry_out(self, changes):
@@ -93,7 +97,7 @@ class SharingWorld(BusyWorld):
         metadata = template["metadata"] | {"namespace": "ns", "name": name, "uid": name}
         metadata |= {"annotations": dict(metadata["annotations"])}
         metadata["creationTimestamp"] = self.now.isoformat()
-        return template | {"metadata": metadata, "status": READY}
+        return template | {"metadata": metadata, "status": self.pod_status}
 
 
 @pytest.fixture
@@ -147,7 +151,7 @@ def test_a_model_comes_is_edited_and_goes_and_its_neighbours_notice_nothing(worl
     world.settle()
     (first,) = world.engines() - before
     world.guest("c", engine={"args": ["--seed=1"]})
-    assert world.settle(2 * TICK_S)["c"].reason == "Loading"
+    assert world.settle(3 * TICK_S)["c"].reason == "Loading"
     assert first in world.engines()
     assert world.settle()["c"].reason == "Ready"
     (second,) = world.engines() - before
@@ -254,6 +258,42 @@ def test_with_no_gpu_for_a_new_pod_the_old_one_serves_on_and_the_status_says_wha
     assert f"Pod {min(pods_in(before))} lacks a Secret" in plans["c"].message
     world.may_stop, world.host_pods = {"a"}, {}
     assert {each.reason for each in world.settle(120).values()} == {"Ready"}
+
+
+def test_a_host_waits_for_a_node_for_as_long_as_it_takes():
+    world = SharingWorld()
+    why = {"type": "PodScheduled", "reason": "Unschedulable", "message": "Insufficient memory"}
+    world.pod_status = {"conditions": [why]}
+    world.guest("a")
+    world.settle(TICK_S)
+    pods = set(world.cluster.host_pods)
+
+    plan = world.settle(90)["a"]
+
+    assert (plan.reason, set(world.cluster.host_pods)) == ("Unschedulable", pods)
+    assert "Insufficient memory" in plan.message
+
+
+def test_when_its_pool_goes_a_host_serves_until_its_successor_does(world):
+    world.cluster.pools.forget(("", "h100"))
+    world.pool("l40s", accelerator="L40S")
+
+    plans = world.settle()
+
+    assert [it["pool"] for each in plans.values() for it in each.status["places"]] == ["l40s"] * 2
+
+
+def test_a_higher_priority_takes_a_hosts_gpu():
+    world = SharingWorld(maxGPUs=1)
+    world.guest("a")
+    world.settle()
+    world.may_stop, world.classes = {"a"}, [PriorityClass("urgent", 1000)]
+    world.model("own", replicas=1, priorityClassName="urgent")
+
+    plans = world.settle()
+
+    assert (plans["own"].reason, plans["a"].reason, world.objects) == ("Ready", "GPULimit", {})
+    assert "ns/own" in plans["a"].message
 
 
 def engine(**fields):
