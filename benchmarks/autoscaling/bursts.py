@@ -4,18 +4,18 @@ Simulated.
     python -m benchmarks.autoscaling.bursts azure-conversation.csv mooncake-conversation.jsonl
 
 Requests have the first file's lengths. They arrive in each generated pattern, and at each file's
-recorded times. `slo` takes over the fixed fleet, knowing nothing of the traffic. With `--cold`, it
-starts from the fleet for the first minute's rate.
+recorded times. `slo` starts from one replica, and knows nothing of the traffic. No autoscaler can
+help the requests of the first start-up time, so the last column leaves those out. All others
+count the whole run.
 """
 
 import argparse
 from itertools import product
-from math import ceil
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.autoscaling.runs import STARTUPS_S, Result, Runs
+from benchmarks.autoscaling.runs import SEEDS, STARTUPS_S, Result, Runs
 from tokenyard_autoscaler import Scaling
 from tokenyard_autoscaler.policies.rules import level
 from tokenyard_lab import traces
@@ -30,11 +30,10 @@ def main() -> None:
     parser.add_argument("--hours", type=float, default=2.0, help="of a generated pattern")
     parser.add_argument("--rate", type=float, default=2.0, help="mean requests a second")
     parser.add_argument("--startups", nargs="+", type=float, default=STARTUPS_S)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     options = parser.parse_args()
-    print("| arrivals | seed | scaling | replicas | in SLO | refused | over fixed |")
-    print("|---" * 7 + "|")
+    print("| arrivals | seed | scaling | replicas | in SLO | refused | over fixed | later in SLO |")
+    print("|---" * 8 + "|")
     replica_per_s = 1.2  # Only a guess for the search, which each row improves.
     for seed, source in product(options.seeds, options.arrivals or [*PATTERNS, *options.traces]):
         duration_s = options.hours * 3600 if source in PATTERNS else None
@@ -43,12 +42,13 @@ def main() -> None:
         rates = np.bincount([int(each.arrival_s // 30) for each in runs.trace.requests]) / 30
         fixed = runs.smallest_fixed(round(level(rates, 0.05) / replica_per_s))
         replica_per_s = level(rates, 0.05) / fixed.replicas
-        print(f"| {Path(source).stem} | {seed} | fixed | {fixed} | |", flush=True)
-        first = ceil(rates[:2].mean() / replica_per_s) if options.cold else round(fixed.replicas)
+        row, end_s = f"| {Path(source).stem} | {seed}", runs.trace.duration_s
+        print(f"{row} | fixed | {fixed} | | |", flush=True)
         for startup_s in options.startups:
-            slo = Result.of(runs.history(first, Scaling(), startup_s), 0, runs.trace.duration_s)
-            cells = f"slo, {startup_s:g} s | {slo} | {slo.replicas / fixed.replicas:.2f}"
-            print(f"| {Path(source).stem} | {seed} | {cells} |", flush=True)
+            history = runs.history(1, Scaling(), startup_s)
+            slo, later = (Result.of(history, start_s, end_s) for start_s in (0, startup_s))
+            cells = f"{slo} | {slo.replicas / fixed.replicas:.2f} | {later.attainment:.1%}"
+            print(f"{row} | slo, {startup_s:g} s | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

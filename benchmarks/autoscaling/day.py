@@ -6,7 +6,7 @@ attains the target. Simulated.
 Both days have the file's rates, with different Poisson arrivals. Prompts are twice and answers four
 times the Azure trace's, as a reasoning model's might be, so that a few requests fill many GPUs and
 a day is quick to simulate. The oracle and the fixed fleet run the second day, and are the
-cheapest that attain the target in hindsight.
+cheapest that attain the target in hindsight. `slo` starts from one replica.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from random import Random
 
 import numpy as np
 
-from benchmarks.autoscaling.runs import STARTUPS_S, Result, Runs
+from benchmarks.autoscaling.runs import SEEDS, STARTUPS_S, Result, Runs
 from tokenyard_autoscaler import ModelObservation, Scaling
 from tokenyard_autoscaler.policies.daily import DAY_S
 from tokenyard_autoscaler.policies.rules import level
@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("lengths", type=Path)
     parser.add_argument("--rate", type=float, default=0.5, help="mean requests a second")
     parser.add_argument("--startups", nargs="+", type=float, default=STARTUPS_S)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     options = parser.parse_args()
     rates = [step.rate_per_s for step in rate_steps(options.rates, DAY_S, options.rate, 0)]
     print("| seed | day | scaling | replicas | in SLO | refused | over fixed | over oracle |")
@@ -94,7 +94,7 @@ def main() -> None:
         print(f"| {seed} | 2 | fixed | {fixed} | | |", flush=True)
         for startup_s in options.startups:
             best = instant._replace(replicas=instant.replicas + oracle.starting(startup_s))
-            history = both.history(oracle.needs[0], Scaling(), startup_s)
+            history = both.history(1, Scaling(), startup_s)
             rows = [(2, "oracle", best)]
             rows += [(n, "slo", Result.of(history, (n - 1) * DAY_S, n * DAY_S)) for n in (1, 2)]
             for day, name, result in rows:

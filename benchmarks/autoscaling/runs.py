@@ -14,6 +14,8 @@ from tokenyard_lab.traces import Trace
 TARGET = SLO(ttft_s=5.0, tpot_s=0.12, attainment=0.95)
 L4 = llama_8b_on(Pool("l4", price_per_hour=0.70), "L4")
 STARTUPS_S = [120.0, 600.0]
+SEEDS = [10, 11, 12]
+"""Kept for reporting. Try changes to the policy on others."""
 DECIDE_EVERY_S = 10.0
 """The operator decides every second or two, which would take twice as long to simulate."""
 
