@@ -5,9 +5,10 @@ from dataclasses import replace
 from math import ceil
 
 from tokenyard_autoscaler.decision import Explanation, Limit, Reason
-from tokenyard_autoscaler.fleet_plan import FleetPlan, wanted
+from tokenyard_autoscaler.fleet_plan import FleetPlan, is_kept, wanted
 from tokenyard_autoscaler.observed import label
-from tokenyard_autoscaler.policies import slo
+from tokenyard_autoscaler.policies import reasons
+from tokenyard_autoscaler.policies.hindsight import SPARE_TO_SHRINK
 from tokenyard_autoscaler.solver.offers import cost_per_hour
 from tokenyard_autoscaler.solver.placement import Ledger
 
@@ -36,32 +37,58 @@ def explain(plan: FleetPlan, ledger: Ledger) -> tuple[Explanation, str | None]:
         unreachable = f"Prompts of {tokens:,} tokens need {needed}, for which there is no room."
     cost = cost_per_hour(plan.replicas, round_.offerings, round_.pools)
     explanation = Explanation(_reason(plan), "", describe(plan.replicas), cost, limit, unreachable)
-    if before and _grounds(before) == _grounds(explanation):
+    # The first traffic outdates what was said before it, even if the fleet stays.
+    is_first = before and _has_demand(plan) and reasons.ARRIVALS not in before.seen
+    if before and _grounds(before) == _grounds(explanation) and not is_first:
         return before, shortfall
     sentences = [asked.count.seen.strip()]
     if asked.kind == "load":
-        sentences.append(slo.reasons(plan.slo, asked.state.experience, round_.model.targets))
+        sentences += _why_so_many(plan)
     seen = " ".join(filter(None, [*sentences, *_why_moved(plan, cost)]))
     return replace(explanation, seen=seen), shortfall
+
+
+def _has_demand(plan: FleetPlan) -> bool:
+    return plan.asked.kind == "load" and max(plan.slo.rate_per_s, plan.slo.expected_per_s) > 0
+
+
+def _why_so_many(plan: FleetPlan) -> list[str]:
+    round_, known, total = plan.round, plan.asked.state.experience, sum(plan.replicas.values())
+    is_measured = all(n in round_.speeds and round_.speeds[n].learned for n in plan.replicas)
+    supply, needed = reasons.supply(plan.slo, known, plan.replicas, is_measured)
+    sentences = [reasons.demand(plan.slo, known, round_.model.targets), supply]
+    if not _has_demand(plan):
+        sentences, needed = ["No demand is measured or expected, so one replica is enough."], 1
+    if needed is None or needed >= total:
+        return sentences
+    if total == round_.least:
+        return [*sentences, f"minReplicas asks for {total}."]
+    if not round_.may_shrink or round_.now < (plan.slo.inherited_until or 0):
+        return [*sentences, "The others stay until the traffic has been watched for longer."]
+    if is_kept(plan):
+        return [*sentences, "The others stay because a replica was started only lately."]
+    return [*sentences, f"No more go, so that {SPARE_TO_SHRINK - 1:.0%} stays spare."]
 
 
 def _why_moved(plan: FleetPlan, cost: float | None) -> list[str]:
     round_, choice, before = plan.round, plan.round.shortlist, plan.round.previous
     left = [name for name, count in before.items() if plan.replicas.get(name, 0) < count]
     known = {**choice.leaving, **choice.dropped}
-    reasons = list(dict.fromkeys(known[name] for name in left if name in known))
+    sentences = list(dict.fromkeys(known[name] for name in left if name in known))
     if noticed := [pod for pod in round_.model.pods if pod.is_reclaimed]:
-        return [*reasons, f"{len(noticed)} replica(s) are on spot nodes that have had notice."]
+        return [*sentences, f"{len(noticed)} replica(s) are on spot nodes that have had notice."]
     if not any(count > before.get(name, 0) for name, count in plan.replicas.items()):
-        return reasons
+        return sentences
     if choice.holders.isdisjoint(before) and not choice.holders.isdisjoint(plan.replicas):
-        reasons.append(f"Prompts of {choice.long_tokens:,} tokens need a replica that holds them.")
+        sentences.append(
+            f"Prompts of {choice.long_tokens:,} tokens need a replica that holds them."
+        )
     cost_before = cost_per_hour(before, round_.offerings, round_.pools)
     if left and cost is not None and cost_before is not None and cost < cost_before:
-        reasons.append(f"Leaving {describe(before)} saves ${cost_before - cost:.2f}/h.")
-    elif left and not reasons and plan.solved and not round_.blocked_at:
-        reasons.append(f"With {describe(before)}, the target would be missed.")
-    return reasons
+        sentences.append(f"Leaving {describe(before)} saves ${cost_before - cost:.2f}/h.")
+    elif left and not sentences and plan.solved and not round_.blocked_at:
+        sentences.append(f"With {describe(before)}, the target would be missed.")
+    return sentences
 
 
 def _grounds(one: Explanation) -> tuple[object, ...]:

@@ -113,9 +113,7 @@ def _need_with_spare(plan: FleetPlan) -> Need:
     use = offers.spread(exact, plan.replicas)[1]
     if use > 1:
         return exact
-    keep_until = max(plan.slo.grown_at + KEEP_STARTUPS * round_.lead_s, _inherited_until(plan))
-    is_kept = round_.now < keep_until and not _must_move(plan)
-    spare = min(inf if is_kept else SPARE_TO_SHRINK, 0.9999 / max(use, 1e-12))
+    spare = min(inf if is_kept(plan) else SPARE_TO_SHRINK, 0.9999 / max(use, 1e-12))
     need = _need_at(plan, load_per_s * spare)
     is_settling = round_.now - plan.slo.changed_at < 2 * hold_s(round_.lead_s)
     is_enough = sum(plan.replicas.values()) >= round_.least and not _must_move(plan)
@@ -124,6 +122,12 @@ def _need_with_spare(plan: FleetPlan) -> Need:
         capped = {name: replace(each, most=each.running) for name, each in need.offers.items()}
         return replace(need, offers=capped)
     return need
+
+
+def is_kept(plan: FleetPlan) -> bool:
+    """Whether the fleet is too new, or too newly taken over, to shrink."""
+    until = max(plan.slo.grown_at + KEEP_STARTUPS * plan.round.lead_s, _inherited_until(plan))
+    return plan.round.now < until and not _must_move(plan)
 
 
 def _inherited_until(plan: FleetPlan) -> float:

@@ -94,7 +94,7 @@ def _sleep(round_: ScalingRound, current: int) -> tuple[Count | None, ModelState
         return Count(0, "Not every gateway reports, so a request may not wake it.", False), state
     if is_down:
         return Count(0, f"It did not start, and no request came for {idle_s:g} s."), state
-    return Count(0, f"No request for {idle_s:g} s."), state
+    return Count(0, f"No request came for {idle_s:g} s, so it sleeps."), state
 
 
 def _follow_slo(round_: ScalingRound, state: ModelState, current: int) -> Recommendation:
@@ -115,7 +115,8 @@ def _follow_slo(round_: ScalingRound, state: ModelState, current: int) -> Recomm
     if memory.capacity is not None:
         return Recommendation("load", Count(current, ""), state, is_due)
     if memory.sizes is None:
-        count = Count(0 if round_.may_shrink else current, "No request has been seen yet.")
+        rule = "the fewest replicas run" if round_.may_shrink or not current else "none is added"
+        count = Count(0 if round_.may_shrink else current, f"No request has come yet, so {rule}.")
         return Recommendation("replicas", count, state)
     count, queue = metric.by_queue(model, current, state.metric, round_.may_shrink, now)
     return Recommendation("replicas", count, replace(state, metric=queue))

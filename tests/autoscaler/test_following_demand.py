@@ -125,3 +125,54 @@ def test_state_from_another_release_opens(stored):
     state = ModelState.from_status({"planned": {"cheap/tp1": 3}, "correction": 0.8} | stored)
     assert (state.saved.planned, state.experience.correction.factor) == ({"cheap/tp1": 3}, 0.8)
     assert state.experience.history.day == DailyPattern()
+
+
+def history_of(rates):
+    history = RateHistory()
+    for position, rate in enumerate(rates):
+        history = history.after(rate, 0.05, position * SAMPLE_S)
+    return history
+
+
+@pytest.mark.parametrize(
+    ("rates", "is_uneven"),
+    [
+        ([5] * 60, False),
+        ([0] * 60, False),
+        ([1] * 30 + [9] * 30, False),
+        ([9] * 30 + [1] * 30, False),
+        ([0] * 25 + [9] * 10 + [0] * 25, False),
+        (([9] * 5 + [0] * 15) * 3, True),
+    ],
+)
+def test_only_peaks_that_come_again_make_traffic_uneven(rates, is_uneven):
+    assert (history_of(rates).unevenness(0.05) > 0.3) == is_uneven
+
+
+@pytest.mark.parametrize(("startup_s", "is_chased"), [(10, True), (100, False), (550, False)])
+def test_peaks_are_chased_only_if_they_outlast_a_start(startup_s, is_chased):
+    history = history_of(([9] * 10 + [0] * 25) * 6)
+    assert history.peaks_pass(0.05, startup_s) != is_chased
+
+
+def test_a_higher_burst_that_will_pass_like_the_others_orders_no_fleet_of_its_size():
+    world = World(model := Service(rate=1, carries=CARRIES))
+    world.run(40)
+    for _ in range(5):
+        standing = burst(world, model)[-1]
+    model.rate = 90
+    world.run(4)
+    model.rate = 0
+    assert max(total(model) for _ in world.ticks(40)) < 1.5 * standing
+
+
+def test_a_weekend_leaves_the_pattern_and_a_month_ends_it():
+    day, mornings = DailyPattern.from_text(MORNING), []
+    for _ in range(30):
+        history = RateHistory(day=day)
+        for now in range(1500, 3620, int(SAMPLE_S)):
+            history = history.after(0.0, 0.05, now)
+        day = history.day
+        mornings.append(day.highest(1800, 3599))
+    assert mornings[1] > 16
+    assert mornings[-1] < 1

@@ -7,6 +7,8 @@ DAY_S, SLOT_S = 86_400, 600
 _SLOTS = DAY_S // SLOT_S
 _TODAY = 0.5
 """The weight of the latest day."""
+_DAY_OFF = 0.2
+"""The least part of that weight, so that a pattern that has ended is forgotten."""
 _UNKNOWN = "-"
 
 
@@ -15,10 +17,12 @@ class DailyPattern:
     rates_per_s: tuple[float | None, ...] = (None,) * _SLOTS
     """For each ten minutes from midnight UTC. None until they have been seen."""
 
-    def having(self, rate_per_s: float, at: float) -> "DailyPattern":
+    def having(self, rate_per_s: float, at: float, busyness: float = 1.0) -> "DailyPattern":
+        """`busyness` is today's over the usual. A day off says little about a working day."""
         slot, rates = int(at // SLOT_S) % _SLOTS, self.rates_per_s
         if (before := rates[slot]) is not None:
-            rate_per_s = before + _TODAY * (rate_per_s - before)
+            weight = _TODAY * (1 if rate_per_s > before else min(max(busyness, _DAY_OFF), 1))
+            rate_per_s = before + weight * (rate_per_s - before)
         rounded = float(f"{round(rate_per_s, 3):.3g}")
         return DailyPattern((*rates[:slot], rounded, *rates[slot + 1 :]))
 

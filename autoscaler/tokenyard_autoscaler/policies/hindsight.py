@@ -45,6 +45,14 @@ _PREFERENCE = (1 + 0.01 * ~IS_DAILY + 0.01 * IS_PATIENT)[:, None] + 0.02 * np.ab
     np.log(_HEADROOMS / USUAL_HEADROOM)
 )
 """Settles near ties for what would be ready soonest if traffic changed."""
+_RISKS = (WINDOWS_S.max() > WINDOWS_S).astype(float) + ~IS_PATIENT
+"""A rule may let go between bursts, and it may chase them. Both look good until they go wrong."""
+_RISK_COST, _UNPROVED_S = 0.15, 6 * 3600.0
+"""On uneven traffic, a young record must show this saving for each risk."""
+_BURSTY = 0.3
+"""The unevenness beyond which peaks are the nature of the traffic, and no exception."""
+_BURST_HEADROOM = 0.25
+"""The next burst may top the few on record, and an overspent budget cannot pay for that."""
 
 
 class Terms(NamedTuple):
@@ -54,6 +62,9 @@ class Terms(NamedTuple):
     allowed: float
     """The share that may miss now, given how much of the budget is spent."""
     least_window_s: float
+    """0 unless the budget is overspent."""
+    unevenness: float
+    peaks_pass: bool
     knows_day: bool
     replica_per_s: float
     """What one replica carries."""
@@ -125,7 +136,13 @@ class Hindsight:
         )
         is_long_enough = terms.least_window_s <= WINDOWS_S
         shares[~np.where(IS_DAILY, terms.knows_day, is_long_enough)] = inf
+        doubt = terms.unevenness * exp(-self.age_s / _UNPROVED_S)
+        if terms.least_window_s:
+            shares[:, USUAL_HEADROOM + _BURST_HEADROOM * doubt > _HEADROOMS] = inf
+        if terms.peaks_pass and terms.unevenness > _BURSTY:
+            shares[~IS_PATIENT] = inf
         cost = (self.paid + first * _HEADROOMS) * _PREFERENCE
+        cost *= 1 + _RISK_COST * doubt * _RISKS[:, None]
         cost[self.rule] *= _LOYALTY
         # Where no pair is good enough, the last few misses are not worth any price.
         is_within = shares <= max(terms.allowed, shares.min() + terms.allowed / 2)

@@ -60,35 +60,48 @@ def by_metric(
     since = min(memory.since, now) if 2 * len(values) > len(ready) else inf
     memory = replace(memory, totals=totals, since=since)
     policy = _kpa if model.scaling.policy == "kpa" else _apa
-    wanted, memory = policy(model.scaling.target, len(ready), current, memory, now)
+    count, memory = policy(model.scaling.target, len(ready), current, memory, now)
     seen = (
-        f"The metric is {total / len(ready):.3g} a pod, for a target of {model.scaling.target:g}."
+        f"The metric is {total / len(ready):.3g} a pod on {len(ready)} ready, "
+        f"for a target of {model.scaling.target:g}."
     )
-    return Count(wanted, seen), memory
+    return replace(count, seen=f"{seen} {count.seen}"), memory
 
 
 def _kpa(
     target: float, ready: int, current: int, memory: MetricMemory, now: float
-) -> tuple[int, MetricMemory]:
+) -> tuple[Count, MetricMemory]:
     stable, panic = (ceil(_mean(memory, s, now) / target) for s in (_STABLE_S, _PANIC_S))
     if panic >= _PANIC_RATIO * ready:
         memory = replace(memory, panicked_at=now)
     if now - memory.panicked_at < _STABLE_S:
-        return max(current, panic, stable), memory
-    return max(stable, ready // 2 if now - memory.since >= _STABLE_S else current), memory
+        why = f"It has surged, so none is removed. Its mean over {_PANIC_S:g} s takes {panic}."
+        return Count(max(current, panic, stable), why), memory
+    why = f"Its mean over {_STABLE_S:g} s takes {stable}."
+    is_whole = now - memory.since >= _STABLE_S
+    if (least := ready // 2 if is_whole else current) > max(stable, 1):
+        why += " At most half go at once." if is_whole else " None goes before it is seen so long."
+    return Count(max(stable, least), why), memory
 
 
 def _apa(
     target: float, ready: int, current: int, memory: MetricMemory, now: float
-) -> tuple[int, MetricMemory]:
+) -> tuple[Count, MetricMemory]:
     if now - memory.decided_at < _APA_EVERY_S:
-        return current, memory
+        return Count(current, f"The fleet changes at most every {_APA_EVERY_S:g} s."), memory
     needed = _mean(memory, _APA_WINDOW_S, now) / target
     wanted = current if abs(needed / ready - 1) <= _APA_TOLERANCE else ceil(needed)
     wanted = min(max(wanted, ceil(current / 2)), 2 * max(current, 1))
     memory = replace(memory, wanted=memory.wanted.adding(wanted, now, _COOLDOWN_S), decided_at=now)
     least = int(memory.wanted.highest) if now - memory.since >= _COOLDOWN_S else current
-    return max(wanted, min(least, current)), memory
+    why = f"Its mean over {_APA_WINDOW_S:g} s takes {ceil(needed)}."
+    if min(least, current) > wanted:
+        why += f" The fleet shrinks only to the most wanted in {_COOLDOWN_S:g} s."
+    elif wanted == current != ceil(needed):
+        why += " That is too small a change to make."
+    elif wanted != ceil(needed):
+        why += " The fleet at most doubles or halves at once."
+    return Count(max(wanted, min(least, current)), why), memory
 
 
 def _mean(memory: MetricMemory, window_s: float, now: float) -> float:
@@ -111,4 +124,8 @@ def by_queue(
     memory = replace(memory, since=min(memory.since, now))
     if now - memory.since >= (_QUEUE_PATIENCE_S if queueing else _COOLDOWN_S):
         current, memory = current + (1 if queueing else -1), replace(memory, since=now)
-    return Count(current, f"The model's speed is not known yet; {waiting} requests wait."), memory
+    why = (
+        f"The model's speed is not known yet, so a replica is added while requests queue, and one "
+        f"is removed after {_COOLDOWN_S:g} s without a queue. {waiting} request(s) wait now."
+    )
+    return Count(current, why), memory

@@ -13,6 +13,7 @@ SAMPLE_S = 10.0
 SURGE = 1.2
 """A rate this far above a rule's own is followed, without waiting for its window to fill."""
 _PATIENCE_S = 180.0
+_PASSED = 0.6
 
 
 class Rule(NamedTuple):
@@ -60,6 +61,21 @@ class RateHistory:
     def span_s(self) -> float:
         return len(self.rates) * SAMPLE_S
 
+    def unevenness(self, budget: float) -> float:
+        """The part of a standing fleet that would have idled between one peak and another. So it
+        is 0 for a steady rate, and also for a single rise, fall or burst."""
+        highest = level(self.rates, budget)
+        rates = np.minimum(self.rates, highest)
+        before, after = np.maximum.accumulate(rates), np.maximum.accumulate(rates[::-1])[::-1]
+        return float((np.minimum(before, after) - rates).mean()) / (highest + 1e-9)
+
+    def peaks_pass(self, budget: float, startup_s: float) -> bool:
+        """Whether replicas ordered at the peaks would have found most of the demand gone."""
+        lead = max(round(startup_s / SAMPLE_S), 1)
+        then, later = self.rates[:-lead], self.rates[lead:]
+        is_peak = then > level(self.rates, budget) / SURGE
+        return bool(later[is_peak].sum() < _PASSED * then[is_peak].sum())
+
     def is_due(self, now: float) -> bool:
         return now // SAMPLE_S != self.sampled_at // SAMPLE_S
 
@@ -69,7 +85,8 @@ class RateHistory:
             rates = expected = np.zeros(0)
         in_slot = int(SLOT_S / SAMPLE_S)
         if now // SLOT_S != self.sampled_at // SLOT_S and len(rates) > in_slot / 2:
-            day = day.having(level(rates[-in_slot:], budget), self.sampled_at)
+            busyness = float(rates.sum() / (expected.sum() + 1e-9))
+            day = day.having(level(rates[-in_slot:], budget), self.sampled_at, busyness)
         usual = day.highest(now, now)
         return RateHistory(
             np.append(rates[1 - _SAMPLES :], rate_per_s),

@@ -1,7 +1,7 @@
 """The default policy: the request rate to be ready for, and what serving it takes in each offering.
 
 `rules` has the ways to follow demand, `hindsight` chooses one by what `budget` allows, and
-`capacity` says what a replica carries. This module feeds them, and says why in words.
+`capacity` says what a replica carries. This module feeds them.
 """
 
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ class Experience:
     def sampling(self, traffic: TrafficHistory, targets: Targets, now: float) -> "Experience":
         if not (self.history.is_due(now) and traffic.has_rate):
             return self
-        history = self.history.after(traffic.rate_per_s(_ABSORBED_S), _budget(targets), now)
+        history = self.history.after(traffic.rate_per_s(_ABSORBED_S), budget_of(targets), now)
         return replace(self, history=history)
 
     def expects_requests(self, startup_s: float) -> bool:
@@ -82,7 +82,7 @@ def hold_s(startup_s: float) -> float:
     return min(max(startup_s, _SHORTEST_HOLD_S), _LONGEST_HOLD_S)
 
 
-def _budget(targets: Targets) -> float:
+def budget_of(targets: Targets) -> float:
     return min(max(1 - targets.attainment, 0.002), 0.5)
 
 
@@ -105,7 +105,7 @@ def account(
         queueing = queue_length(model) > model.ready.total()
         met, missed = (0.0, met + missed) if queueing else (met + missed, 0.0)
     seen = Evidence(elapsed_s, met, missed, memory.rate_per_s, memory.ready_per_s)
-    correction = known.correction.after(seen, _budget(model.targets), memory.capacity.lost_share)
+    correction = known.correction.after(seen, budget_of(model.targets), memory.capacity.lost_share)
     budget = known.budget.after(seen if may_grow else Evidence(elapsed_s))
     return Experience(known.history, known.hindsight, budget, correction)
 
@@ -126,7 +126,7 @@ def look_ahead(
     latest = traffic.rate_per_s()
     coming = latest + climb if climb > _RAMP * rate else (latest + backlog) / SURGE
     if known.history.sampled_at == now:
-        levels = known.history.levels(_budget(model.targets), startup_s)
+        levels = known.history.levels(budget_of(model.targets), startup_s)
         if replicas and 0 < memory.planned_per_s < inf:
             terms = _terms(model, known, memory.planned_per_s / replicas, startup_s)
             hindsight = hindsight.after(rate, with_surge(levels, coming), terms)
@@ -149,7 +149,7 @@ def look_ahead(
 def _terms(
     model: ModelObservation, known: Experience, predicted_per_s: float, startup_s: float
 ) -> Terms:
-    budget = _budget(model.targets)
+    budget = budget_of(model.targets)
     overspent = min(known.budget.committed(budget, startup_s), _MOST_OVERSPENT)
     forced_s = min(_WINDOW_STARTUPS * startup_s * overspent, _LONGEST_FORCED_S)
     return Terms(
@@ -157,6 +157,8 @@ def _terms(
         budget,
         allowed=known.budget.allowed(budget, startup_s),
         least_window_s=forced_s if overspent > 1 else 0.0,
+        unevenness=known.history.unevenness(budget),
+        peaks_pass=known.history.peaks_pass(budget, startup_s),
         knows_day=known.history.usual_per_s(startup_s) is not None,
         replica_per_s=predicted_per_s * known.correction.factor,
         least_replicas=model.scaling.min_replicas,
@@ -176,35 +178,3 @@ def review(
     if sizes and speeds:
         found = capacity(sizes, speeds, model.targets, memory.wanted_per_s, contexts)
     return replace(memory, sizes=sizes, capacity=found, reviewed_at=now)
-
-
-def reasons(memory: SloMemory, known: Experience, targets: Targets) -> str:
-    """From what arrives to what the planned fleet carries."""
-    sizes = memory.sizes
-    assert sizes
-    prompt, cached, output = (
-        float(sizes.share @ tokens)
-        for tokens in (sizes.prompt_tokens, sizes.cached_tokens, sizes.output_tokens)
-    )
-    rule, expected = RULES[known.hindsight.rule], _rate(memory.expected_per_s)
-    if memory.is_surging:
-        why = "That is well above the recent rate, and is followed at once"
-    elif rule.is_daily:
-        why = f"Going by earlier days, {expected} will be needed next"
-    else:
-        window_s = min(rule.window_s, known.history.span_s)
-        window = f"{window_s:.0f} s" if window_s < 120 else f"{window_s / 60:.0f} minutes"
-        why = f"The last {window} called for {expected}"
-    sentences = [
-        f"Requests arrive at {_rate(memory.rate_per_s)}, with {prompt:,.0f} tokens in "
-        f"({cached / max(prompt, 1):.0%} cached) and {output:,.0f} out.",
-        f"{why}. With {known.budget.spent(_budget(targets)):.0%} of the error budget spent, "
-        f"the plan is for {_rate(memory.wanted_per_s)}.",
-    ]
-    if 0 < (carried := memory.planned_per_s * known.correction.factor) < inf:
-        sentences.append(f"The new fleet carries about {_rate(carried)} of such requests.")
-    return " ".join(sentences)
-
-
-def _rate(per_s: float) -> str:
-    return f"{per_s:,.0f}/s" if per_s >= 100 else f"{round(per_s, 3):.3g}/s"
