@@ -412,6 +412,32 @@ def test_three_models_take_turns_on_one_gpu_with_the_operator_down(cluster, shar
         cluster.kubectl("delete", "models", "--all")
 
 
+def test_a_model_joins_a_running_host_to_take_turns_and_is_edited_there(
+    cluster, client, apply_model
+):
+    def guest(name, *args):
+        return model(name, engine={"name": "simulated", "args": args}, gpuSharing={"group": "g"})
+
+    def answering(name):
+        reply = client.completions.with_raw_response.create(model=name, prompt="Hi", max_tokens=2)
+        return reply.headers["x-tokenyard-backend"]
+
+    apply_model(guest("stays"))
+    wait_until_served(cluster, "stays")
+    stays = answering("stays")
+    pod, _, endpoint = stays.partition("/")
+
+    apply_model(guest("joins"))
+    wait_until_served(cluster, "joins")
+    first = answering("joins")
+    apply_model(guest("joins", "--speed=2"))
+    wait_until(lambda: answering("joins") != first, "the edit to serve", timeout_s=120)
+
+    assert answering("joins").startswith(f"{pod}/")
+    assert answering("stays") == stays
+    assert cluster.kubectl("logs", pod).count(f"{endpoint} is starting") == 1
+
+
 def test_a_limit_holds_and_usage_outlives_an_upgrade_and_every_pod(cluster, apply_model):
     within = f"--namespace={RELEASE_NAMESPACE}"
     assert not cluster.items("storageclasses")

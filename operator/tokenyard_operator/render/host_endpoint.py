@@ -58,7 +58,7 @@ def endpoint(
     own = [each for each in variables if each not in common]
     files = {each["name"]: _file_of(each) for each in own if each.get("valueFrom")}
     room = footprint.room(memory_share)
-    fetch = next(
+    fetch: Object = next(
         (it for it in alone["spec"]["initContainers"] if it["name"] == weights.FETCH_CONTAINER), {}
     )
     secret = model.spec.source_secret if fetch else None

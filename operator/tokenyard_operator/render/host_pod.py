@@ -142,7 +142,9 @@ def _common_part(model: Model) -> Model:
     engine = {name: spec["engine"][name] for name in ("name", "image") if name in spec["engine"]}
     # It decides which nodes the image can use.
     engine["env"] = [it for it in spec["engine"]["env"] if it["name"] == COMPATIBILITY_VARIABLE]
-    common = {name: spec[name] for name in ("podTemplate", "priorityClassName") if name in spec}
+    common: Object = {
+        name: spec[name] for name in ("podTemplate", "priorityClassName") if name in spec
+    }
     common |= {"source": _ANY_DOWNLOAD, "engine": engine}
     if model.spec.storage.claim:
         common["storage"] = {"claim": model.spec.storage.claim}

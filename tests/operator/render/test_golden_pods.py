@@ -67,10 +67,10 @@ def pod_templates(example):
             world.pool(name, **each["spec"])
         elif each["kind"] in stores:
             world.declare(stores[each["kind"]], each["kind"], name, each["spec"])
+    applied = [obj for planned in world.step().values() for obj in planned.writes.apply]
     return {
         f"{obj['kind']}/{obj['metadata']['name']}": obj["spec"]["template"]
-        for planned in world.step().values()
-        for obj in planned.writes.apply
+        for obj in (*applied, *world.planned.hosts.apply)
         if "template" in obj.get("spec", {})
     }
 
