@@ -33,11 +33,11 @@ from tokenyard_core.kube.resources import (
     HOST_LABEL,
     MODEL_LABEL,
 )
-from tokenyard_operator.cluster.kinds import CACHE_LABEL
+from tokenyard_operator.cluster.kinds import CACHE_LABEL, KEEPER_LABEL
 from tools.small_model import hub_cache, snapshot
 from tools.waiting import wait_until
 
-OWNED_KINDS = "models,kvcaches,deployments,statefulsets,replicasets,pods,secrets,pdb,netpol"
+OWNED_KINDS = "models,kvcaches,deployments,statefulsets,ds,replicasets,pods,secrets,pdb,netpol"
 TOPICS = ["rivers", "mountains", "railways", "libraries"]
 
 
@@ -258,6 +258,31 @@ def test_a_source_that_is_not_on_the_hub_is_sized_and_answers(cluster, client, a
     wait_until(lambda: list(client.models.list()), "the gateway to list it")
     _, stream = open_chat(client, [{"role": "user", "content": "What is the capital of France?"}])
     assert "Paris" in text_of(stream)
+
+
+@pytest.mark.usefixtures("priced_pool")
+def test_a_wake_copies_the_weights_that_a_keeper_has_on_its_node(cluster, client, apply_model):
+    scaling = {"minReplicas": 0, "idleTimeout": "5s"}
+    apply_model(cpu_vllm_model("smol", slo={"ttft": "2s"}, scaling=scaling))
+    assert "Before it takes a GPU" in wait_for_reason(cluster, "smol", "Downloading")
+    wait_for_reason(cluster, "smol", "ScaledToZero")
+    wait_until(lambda: not cluster.items("pods", selector=MODEL_LABEL), "no engine", timeout_s=240)
+    [keeper] = cluster.items("pods", selector=KEEPER_LABEL)
+
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    pod, stream = open_chat(client.with_options(timeout=600), question)
+
+    assert cluster.get("pod", pod)["spec"]["nodeName"] == keeper["spec"]["nodeName"]
+    assert "copied from the keeper" in cluster.kubectl("logs", pod, "--container=fetch")
+    assert "Paris" in text_of(stream)
+
+    def whole_start():
+        start = cluster.get("model", "smol")["status"].get("lastStart", {})
+        return start if start.get("pod") == pod and "compileSeconds" in start else None
+
+    print(start := wait_until(whole_start, "the start's times"))
+    parts = ("scheduling", "image", "download", "load", "compile")
+    assert sum(start[f"{each}Seconds"] for each in parts) == start["totalSeconds"] > 0
 
 
 @pytest.fixture

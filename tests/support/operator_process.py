@@ -11,6 +11,7 @@ import httpx
 from tests.support.model_hub import TINY, ModelHub
 from tests.support.release import IMAGE, NODES, ROOT_KEY
 from tokenyard_core.kube.resources import ENGINE_PODS, MODELS, condition_of, is_serving
+from tokenyard_operator.cluster.kinds import KEEPER_PODS
 from tools.processes import Process, free_port
 from tools.waiting import wait_until
 
@@ -97,7 +98,7 @@ class Kubelet(http.server.ThreadingHTTPServer):
 
     def run_pods(self):
         """Make scheduled pods ready, and finish terminating ones."""
-        for pod in self._admin.items(ENGINE_PODS):
+        for pod in [*self._admin.items(KEEPER_PODS), *self._admin.items(ENGINE_PODS)]:
             if "deletionTimestamp" in pod["metadata"]:
                 self._admin.delete(ENGINE_PODS, pod["metadata"]["name"])
             elif "nodeName" in pod["spec"] and not is_serving(pod):

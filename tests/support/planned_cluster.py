@@ -14,6 +14,7 @@ from tokenyard_core.wire.demand import Meter, ModelDemand, prompt_class
 from tokenyard_operator.cluster.installation import Installation
 from tokenyard_operator.cluster.kinds import BY_KIND
 from tokenyard_operator.cluster.state import Cluster
+from tokenyard_operator.controllers.cold_starts.keepers import KeeperChanges
 from tokenyard_operator.controllers.model.facts.requests import source_id
 from tokenyard_operator.controllers.model.plan import PlanInputs, plan
 
@@ -90,12 +91,15 @@ class World:
         }
         known["rendered"] = self.planned.rendered if self.planned else {}
         known["pools"] = self.planned.pools if self.planned else {}
+        known["keepers"] = self.planned.keepers if self.planned else KeeperChanges()
         planned = plan(self.cluster, self.installation, PlanInputs(facts=facts, **known), self.now)
         self.planned = planned
         self.states, self.faults = planned.states, planned.faults
-        for each in planned.writes:
+        for each in [*planned.writes, planned.keepers]:
             for obj in each.apply:
                 self.keep(obj)
+        for removal in planned.keepers.delete:
+            self.cluster.daemon_sets.forget(removal.key)
         return {each.subject.key[1]: Planned(each) for each in planned.writes}
 
     def keep(self, obj):

@@ -22,7 +22,7 @@ from tokenyard_core.kube.resources import (
     TENANTS,
     Resource,
 )
-from tokenyard_operator.cluster.kinds import STATEFUL_SETS
+from tokenyard_operator.cluster.kinds import DAEMON_SETS, KEEPER_PODS, STATEFUL_SETS
 from tools.waiting import wait_until
 
 CHART = Path(__file__).parents[2] / "charts" / "tokenyard"
@@ -30,6 +30,7 @@ NAMESPACE = "tokenyard-system"
 IMAGE = "registry.example/tokenyard"
 ROOT_KEY = "a root key that is long enough to be accepted"
 STRANGER_BYTES = 100_000
+KEEPERS = DAEMON_SETS, KEEPER_PODS
 OUR_KINDS = (ADAPTERS, MODEL_ROUTES, TENANTS, MODELS, KV_CACHES, GPU_POOLS)
 
 
@@ -130,7 +131,7 @@ class Admin:
         return total
 
     def clean_up(self):
-        for kind in (*OUR_KINDS, ENGINE_DEPLOYMENTS, STATEFUL_SETS, NODES, ENGINE_PODS):
+        for kind in (*OUR_KINDS, ENGINE_DEPLOYMENTS, STATEFUL_SETS, NODES, ENGINE_PODS, *KEEPERS):
             self.delete(kind)
         self.release_names()
         self.http.close()

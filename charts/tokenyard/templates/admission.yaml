@@ -67,7 +67,7 @@ spec:
       - apiGroups: ["", apps, batch, networking.k8s.io, policy, resource.k8s.io]
         apiVersions: [v1]
         operations: [CREATE, UPDATE, DELETE]
-        resources: [replicasets, deployments, statefulsets, jobs, services, networkpolicies, poddisruptionbudgets, resourceclaimtemplates]
+        resources: [replicasets, deployments, statefulsets, daemonsets, jobs, services, networkpolicies, poddisruptionbudgets, resourceclaimtemplates]
   validations:
     - message: tokenyard's operator may write only what a Model or a KVCache owns, or has left behind
       expression: >-

@@ -55,7 +55,7 @@ rules:
   - {apiGroups: [tokenyard.dev], resources: [models/finalizers, kvcaches/finalizers], verbs: [update]}
   # admission.yaml narrows every write below to tokenyard's own objects, labels and annotations.
   - apiGroups: [apps]
-    resources: [deployments, statefulsets]
+    resources: [deployments, statefulsets, daemonsets]
     verbs: &own [list, watch, create, patch, delete]
   # For the pods whose GPUs Models share.
   - {apiGroups: [apps], resources: [replicasets], verbs: *own}

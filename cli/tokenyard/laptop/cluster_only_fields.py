@@ -42,6 +42,7 @@ def cluster_only(manifest: Manifest, loaded: Loaded) -> Iterator[Problem]:
         case Model(spec=spec):
             fields = {
                 ("sourceSecret",): spec.source_secret,
+                ("storage", "keep"): spec.storage.keep is not None,
                 ("storage", "claim"): spec.storage.claim,
                 ("engine", "image"): spec.engine.image,
                 ("scaling", "pendingTimeout"): spec.scaling.pending_timeout

@@ -18,6 +18,8 @@ class LogReading:
     out_of_memory: bool = False
     error: str | None = None
     """The line that best explains an exit: failing any error, the last one."""
+    compile_s: float | None = None
+    """What it says that compiling kernels and capturing graphs took."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,8 @@ class LogPatterns:
     prefix: str = "$^"
     """Process names, levels and times, which are cut before the others are tried."""
     loading: str = "$^"
+    compiled: str = "$^"
+    """Its one group is the seconds."""
     out_of_memory: str = "$^"
     error: str = "$^"
     aftermath: str = "$^"
@@ -35,12 +39,14 @@ class LogPatterns:
 
 def read_log(tail: str, patterns: LogPatterns) -> LogReading:
     phase: Phase | None = None
-    out_of_memory = cause = aftermath = last = None
+    out_of_memory = cause = aftermath = last = compile_s = None
     for raw_line in _COLOUR.sub("", tail).splitlines():
         line = re.sub(patterns.prefix, "", raw_line[: 2 * MAX_ERROR_LENGTH], count=1).strip()
         if not line:
             continue
         last = line
+        if compiled := re.search(patterns.compiled, line):
+            compile_s = float(compiled[1])
         if re.search(patterns.out_of_memory, line):
             out_of_memory = line
         elif re.search(patterns.aftermath, line):
@@ -50,4 +56,6 @@ def read_log(tail: str, patterns: LogPatterns) -> LogReading:
         elif re.search(patterns.loading, line):
             phase = "loading"
     error = out_of_memory or cause or aftermath or last
-    return LogReading(phase, out_of_memory is not None, error and error[:MAX_ERROR_LENGTH])
+    return LogReading(
+        phase, out_of_memory is not None, error and error[:MAX_ERROR_LENGTH], compile_s
+    )

@@ -55,6 +55,7 @@ class SGLang(Engine):
     log_patterns = LogPatterns(
         prefix=r"^\[[\d-]+ [\d:.]+[^\]]*\] ",
         loading=r"Load weight|KV Cache is allocated|Capture cuda graph",
+        compiled=r"(?i)^Capture (?:target decode )?cuda graph end\.\D{1,20}(\d{1,9}\.\d+) s",
         out_of_memory=r"^[\w.]*OutOfMemoryError\b|^[\w.]*Error: .*(out of|Not enough) memory",
         error=r"^[\w.]*(Error|Exception)\b: |^sglang( serve)?: error: ",
         aftermath=r"Received sigquit|scheduler died",

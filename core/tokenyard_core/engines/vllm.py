@@ -76,6 +76,7 @@ class VLLM(Engine):
             r"|Checkpoint size|Model loading took|torch\.compile|Capturing CUDA graph"
             r"|KV cache size|Starting vLLM"
         ),
+        compiled=r"^init engine \(.*?\) took (\d{1,9}\.\d+) s",
         out_of_memory=(
             r"^[\w.]*(OutOfMemoryError|MemoryError)\b|^[\w.]*Error: .*(out of memory"
             r"|No available memory for the cache|than the available KV cache|Free memory on device"

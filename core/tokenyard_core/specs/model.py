@@ -112,6 +112,9 @@ class Storage(Spec):
     `cachePath`, and without that each downloads for itself."""
     size: Quantity | None = None
     """The most to keep there. Unset, up to 90% of the disk."""
+    keep: bool | None = None
+    """Unless false, a pod without a GPU fetches the weights and the engine's image first, and keeps
+    them on a node while the Model may sleep or grow."""
 
 
 class Routing(Spec):

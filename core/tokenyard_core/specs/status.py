@@ -128,6 +128,8 @@ class RolloutStatus(Spec):
     """When a change of its pool or of tokenyard got its turn, in RFC 3339."""
     uses_pools: bool | None = None
     """Whether it has run on a GPUPool. If so, it runs on no other node when all pools are gone."""
+    fetched: str | None = None
+    """A digest of the weights and the image that it need not wait for before it takes GPUs."""
     is_cache_path_refused: bool | None = None
     """Whether its namespace has refused a pod that mounts a pool's `cachePath`."""
     pods_refused_at: str | None = None
@@ -148,6 +150,25 @@ class PlaceStatus(Spec):
     """`Awake` or `Asleep` once it serves. Before that `Pending`, `Cold`, `Starting` or `Failed`."""
 
 
+class StartStatus(Spec):
+    pod: str
+    """The replica's pod, or its group's head."""
+    created_at: str
+    """In RFC 3339."""
+    total_seconds: int
+    """From then until it was ready. The others are its parts."""
+    scheduling_seconds: int
+    """Waiting for a node."""
+    image_seconds: int
+    """Pulling images, mounting volumes and starting containers."""
+    download_seconds: int
+    """Downloading the weights, or copying them from the keeper."""
+    load_seconds: int
+    """From the engine's start until it was ready, less `compileSeconds`."""
+    compile_seconds: int | None = None
+    """Compiling kernels and capturing graphs, if the engine's log says."""
+
+
 class ModelStatus(RoleStatus):
     conditions: Annotated[list[Condition], unique("type")] = Field(default=[])
     """`Ready` is true when the Model serves its current spec, or sleeps, and otherwise says why
@@ -161,6 +182,8 @@ class ModelStatus(RoleStatus):
     """A digest of the source that `facts` describes."""
     nodes: Annotated[list[NodeType], unique("pool")] = Field(default=[])
     """What was last seen of each pool's nodes, for while it has none."""
+    last_start: StartStatus | None = None
+    """Where the time went, for the newest replica that became ready."""
     observed_generation: int | None = None
     """The `metadata.generation` that this status describes."""
     places: list[PlaceStatus] = Field(default=[])

@@ -8,6 +8,8 @@ GROUP_LABEL = "tokenyard.dev/group"
 SLOT_LABEL = "tokenyard.dev/slot"
 """Tells a role's further Deployments on one pool from its first, which has none."""
 CACHE_LABEL = "tokenyard.dev/kvcache"
+KEEPER_LABEL = "tokenyard.dev/keeper"
+"""On a pod that keeps a Model's weights: that Model's name."""
 CACHE_VOLUME = "tokenyard-cache"
 """Where a pod keeps its downloads, unless on a claim."""
 GUEST_VOLUME_PREFIX = "tokenyard-guest-"
@@ -35,6 +37,9 @@ HOST_GROUP_ANNOTATION, HOST_NAME_ANNOTATION = "tokenyard.dev/host-group", "token
 
 _OURS = "app.kubernetes.io/managed-by=tokenyard"
 STATEFUL_SETS = Resource("apps", "v1", "statefulsets", label_selector=_OURS)
+DAEMON_SETS = Resource("apps", "v1", "daemonsets", label_selector=KEEPER_LABEL)
+KEEPER_PODS = Resource("", "v1", "pods", label_selector=KEEPER_LABEL)
+"""Only the leader watches these."""
 SERVICES = Resource("", "v1", "services", label_selector=_OURS)
 NETWORK_POLICIES = Resource("networking.k8s.io", "v1", "networkpolicies", label_selector=_OURS)
 BUDGETS = Resource("policy", "v1", "poddisruptionbudgets", label_selector=_OURS)
@@ -48,6 +53,7 @@ CLAIM_TEMPLATES = Resource("resource.k8s.io", "v1", "resourceclaimtemplates")
 """Never watched, since Kubernetes before 1.34 does not serve it. One goes with its Model."""
 
 BY_KIND = {
+    "DaemonSet": DAEMON_SETS,
     "Deployment": resources.ENGINE_DEPLOYMENTS,
     "NetworkPolicy": NETWORK_POLICIES,
     "PodDisruptionBudget": BUDGETS,

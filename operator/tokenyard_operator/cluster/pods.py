@@ -112,6 +112,8 @@ class Pod:
     is_queued: bool
     """Kueue has not admitted it yet."""
     unready_containers: tuple[Container, ...]
+    runs: Mapping[str, tuple[float, float | None]]
+    """For each container that runs or has ended: when it began, and when it ended."""
 
     @property
     def is_scheduled(self) -> bool:
@@ -175,6 +177,7 @@ class Pod:
             unschedulable=scheduling.get("message", "") if is_unschedulable else None,
             queue=labels.get(_KUEUE_LABEL),
             is_queued={"name": _KUEUE_GATE} in obj["spec"].get("schedulingGates", ()),
+            runs=_runs(status),
             unready_containers=tuple(
                 Container(
                     name=each["name"],
@@ -251,6 +254,17 @@ def number_in(marks: Mapping[str, str], key: str) -> int | None:
 
 def unix_time(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
+
+
+def _runs(status: Object) -> dict[str, tuple[float, float | None]]:
+    runs = {}
+    for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        state = each.get("state", {})
+        run = state.get("running") or state.get("terminated") or {}
+        if began := run.get("startedAt"):
+            ended = run.get("finishedAt")
+            runs[each["name"]] = unix_time(began), unix_time(ended) if ended else None
+    return runs
 
 
 def _sidecar_port(pod_spec: Object) -> int | None:

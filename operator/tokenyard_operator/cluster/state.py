@@ -13,7 +13,7 @@ from tokenyard_operator.cluster.custom_resources import CustomResource, parse_po
 from tokenyard_operator.cluster.drift import Applied
 from tokenyard_operator.cluster.pods import HostPod, Pod
 from tokenyard_operator.cluster.store import ObjectStore
-from tokenyard_operator.cluster.workloads import Deployment, ReplicaSet, StatefulSet
+from tokenyard_operator.cluster.workloads import DaemonSet, Deployment, ReplicaSet, StatefulSet
 
 
 class Cluster:
@@ -28,6 +28,7 @@ class Cluster:
         self.deployments = ObjectStore(Deployment.read)
         self.pods = ObjectStore(Pod.read)
         self.stateful_sets = ObjectStore(StatefulSet.read)
+        self.daemon_sets = ObjectStore(DaemonSet.read)
         self.claims = ObjectStore(Claim.read)
         self.replica_sets = ObjectStore(ReplicaSet.read)
         self.stores: dict[Resource, ObjectStore[Any]] = {
@@ -39,6 +40,7 @@ class Cluster:
             resources.ENGINE_DEPLOYMENTS: self.deployments,
             resources.ENGINE_PODS: self.pods,
             kinds.STATEFUL_SETS: self.stateful_sets,
+            kinds.DAEMON_SETS: self.daemon_sets,
             kinds.CLAIMS: self.claims,
             kinds.REPLICA_SETS: self.replica_sets,
         }

@@ -1,4 +1,4 @@
-"""Deployments and StatefulSets, cut down to what planning reads."""
+"""Deployments, StatefulSets and DaemonSets, cut down to what planning reads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -148,4 +148,33 @@ class StatefulSet(_PodOwner):
             failed_placements=number_in(annotations, kinds.ATTEMPTS_ANNOTATION) or 0,
             retry_at=number_in(annotations, kinds.RETRY_ANNOTATION),
             eviction=annotations.get(kinds.EVICTION_ANNOTATION),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class DaemonSet:
+    """A Model's keeper."""
+
+    key: Key
+    model: str
+    node: str
+    disk_bytes: int
+    applied: Applied
+
+    @classmethod
+    def read(cls, obj: Object) -> Self:
+        pod = obj["spec"]["template"]["spec"]
+        affinity = pod.get("affinity", {}).get("nodeAffinity", {})
+        match affinity.get("requiredDuringSchedulingIgnoredDuringExecution"):
+            case {"nodeSelectorTerms": [{"matchFields": [{"values": [str(node)]}]}]}:
+                pass
+            case _:
+                node = ""
+        is_ours = kinds.MANAGED_BY.items() <= obj["metadata"]["labels"].items()
+        return cls(
+            key=key_of(obj),
+            model=obj["metadata"]["labels"][kinds.KEEPER_LABEL] if is_ours else "",
+            node=node,
+            disk_bytes=int(requests_of(pod).get("ephemeral-storage", 0)),
+            applied=Applied.read(obj),
         )

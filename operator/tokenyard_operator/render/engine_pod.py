@@ -85,6 +85,7 @@ def pod_template(blueprint: Blueprint, pool: GPUPool, installation: Installation
     # These add to what `podTemplate` gave, where a merge would have replaced one with the other.
     pod = template["spec"]
     weights.share_engine_settings(pod)
+    weights.use_keeper(template, model, blueprint.commit)
     follow_pod_user(pod)
     devices.avoid_unfit_nodes(pod)
     devices.count_claimed(template, pool, _gpus_per_pod(model))

@@ -19,7 +19,7 @@ DEADLINE_S = 300
 
 _REPORT = "/dev/termination-log"
 _RESOURCES = {"cpu": "500m", "memory": "512Mi", "ephemeral-storage": "64Mi"}
-_INHERITED = (
+INHERITED = (
     *("serviceAccountName", "automountServiceAccountToken", "enableServiceLinks"),
     *("securityContext", "hostAliases", "dnsConfig", "dnsPolicy", "priorityClassName"),
 )
@@ -41,7 +41,7 @@ def facts_job(
     if mounts is None:
         return None
     volumes = [it for it in engine["volumes"] if it["name"] in {each["name"] for each in mounts}]
-    pod = {field: engine[field] for field in _INHERITED if field in engine}
+    pod = {field: engine[field] for field in INHERITED if field in engine}
     pod |= {
         "containers": [container | {"volumeMounts": mounts}],
         "volumes": volumes,
@@ -56,11 +56,7 @@ def facts_job(
     pod["imagePullSecrets"] = list({each["name"]: each for each in secrets}.values())
     pod |= _placement(model, engine, volumes, pools)
 
-    # Cloud identities and network policies go by the labels and annotations of `podTemplate`.
-    labels, annotations = (
-        {key: value for key, value in marks.items() if not _is_for_engines(key)}
-        for marks in (template["metadata"]["labels"], template["metadata"]["annotations"])
-    )
+    labels, annotations = users_marks(template)
     ours = {FACTS_LABEL: model.name}
     template = {"metadata": {"labels": labels | ours, "annotations": annotations}, "spec": pod}
     spec = {
@@ -71,6 +67,15 @@ def facts_job(
     }
     name = objects.object_name(model.name, "facts")
     return objects.owned(owner, ("batch/v1", "Job"), name, spec, ours)
+
+
+def users_marks(template: Object) -> tuple[Object, Object]:
+    """The labels and annotations of `podTemplate`, which cloud identities and policies go by."""
+    labels, annotations = (
+        {key: value for key, value in marks.items() if not _is_for_engines(key)}
+        for marks in (template["metadata"]["labels"], template["metadata"]["annotations"])
+    )
+    return labels, annotations
 
 
 def _container(model: Model, engine: Object) -> Object:

@@ -55,9 +55,13 @@ def for_engine(
     if not any(map(_KEEPS_MORE_ON_HOST.match, launch.args)):
         limits["memory"] = f"{limit_gib + tier_gib}Gi"
     if facts and keeps_download:
-        disk_gib = math.ceil(facts.download_bytes * _DISK_MARGIN / _GIB) + _SCRATCH_GIB
-        requests["ephemeral-storage"] = f"{disk_gib}Gi"
+        requests["ephemeral-storage"] = f"{disk_gib(facts) + _SCRATCH_GIB}Gi"
     return {"requests": requests, "limits": limits}
+
+
+def disk_gib(facts: ModelFacts) -> int:
+    """For one download."""
+    return math.ceil(facts.download_bytes * _DISK_MARGIN / _GIB)
 
 
 def yield_to_user(pod: Object, overrides: Object, *, is_off_gpus: bool) -> None:

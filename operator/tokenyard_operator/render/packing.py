@@ -23,6 +23,13 @@ def pack(pod: Object, model_name: str, gpus: int) -> None:
         )
 
 
+def prefer_near(pod: Object, model_name: str, labels: Object) -> None:
+    """More than any neighbours, and still less than it avoids a replica of its own Model."""
+    _prefer(pod, "podAffinity", _APART, {"labelSelector": {"matchLabels": labels}})
+    twins = {"matchExpressions": [{"key": MODEL_LABEL, "operator": "In", "values": [model_name]}]}
+    _prefer(pod, "podAntiAffinity", _APART, {"labelSelector": twins})
+
+
 def _prefer(pod: Object, kind: str, weight: int, pods: Object) -> None:
     terms = field_at(pod, list, "affinity", kind, "preferredDuringSchedulingIgnoredDuringExecution")
     terms.append(

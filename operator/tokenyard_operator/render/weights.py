@@ -18,11 +18,12 @@ from tokenyard_core.sources import PathSource, VolumeSource, parse_source, short
 from tokenyard_core.specs import GPUPool, Model
 from tokenyard_core.wire.sidecar import SIDECAR_PORT
 from tokenyard_operator.cluster.drift import digest
-from tokenyard_operator.cluster.kinds import CACHE_VOLUME, NODE_BOUND_ANNOTATION
-from tokenyard_operator.render import objects, own_image
+from tokenyard_operator.cluster.kinds import CACHE_VOLUME, KEEPER_LABEL, NODE_BOUND_ANNOTATION
+from tokenyard_operator.render import objects, own_image, packing
 from tokenyard_operator.render.overrides import RenderError, field_at
 
-FETCH_CONTAINER = "fetch"
+FETCH_CONTAINER, OWN_CACHE_CONTAINER = "fetch", "own-cache"
+KEEPER_PORT = 8101
 DEFAULT_SOURCE_SECRET = "hf-token"
 CACHE_PATH, LINK_FOLDER, VOLUMES_PATH = "/tokenyard/cache", "/tokenyard/model", "/volumes"
 COMPILE_CACHE_PATH = "/tokenyard/compiled"
@@ -135,6 +136,34 @@ def join_volumes_node(template: Object, model: Model, single_node_claims: Collec
     field_at(pod, list, *path).append(term)
 
 
+def keeper_service(model: Model) -> str:
+    """A Service's name must begin with a letter, and a Model's need not."""
+    return objects.object_name("keeper", model.name)
+
+
+def use_keeper(template: Object, model: Model, commit: str | None) -> None:
+    """Once `podTemplate` is merged. The pod is the same whether or not a keeper runs just now."""
+    pod = template["spec"]
+    fetch = next((it for it in pod.get("initContainers", ()) if it["name"] == FETCH_CONTAINER), {})
+    # A keeper elsewhere would take the one node that such a claim can be mounted on.
+    is_bound = NODE_BOUND_ANNOTATION in template["metadata"]["annotations"]
+    is_ours = f"--commit={commit}" in fetch.get("args", ())
+    if is_bound or not is_ours or model.spec.storage.keep is False:
+        return
+    service = f"{keeper_service(model)}.{model.metadata.namespace}.svc"
+    fetch["args"] = [*fetch["args"], f"--peer={service}:{KEEPER_PORT}"]
+    token = objects.from_secret("TOKENYARD_PEER_TOKEN", objects.GROUP_TOKEN_FIELD)
+    fetch["env"] = [*fetch.get("env", ()), token]
+    if model.spec.split.nodes == 1:
+        packing.prefer_near(pod, model.name, {KEEPER_LABEL: model.name})
+
+
+def has_keeper(pod: Object) -> bool:
+    """Whether this pod's spec would copy from one."""
+    fetches = (it for it in pod.get("initContainers", ()) if it["name"] == FETCH_CONTAINER)
+    return any(word.startswith("--peer=") for each in fetches for word in each.get("args", ()))
+
+
 def share_engine_settings(pod: Object) -> None:
     """Once `podTemplate` is merged: what lets the engine reach weights lets our containers too."""
     engine = engine_container(pod)
@@ -205,7 +234,9 @@ def _cache_volume(pod: Object, model: Model, pool: GPUPool) -> str:
     pod["volumes"].append({"name": name, "hostPath": {"path": folder, "type": "DirectoryOrCreate"}})
     # The kubelet makes that folder for root, and fsGroup does not apply to it.
     chown = own_image.container(
-        "own-cache", [str(own_image.USER), CACHE_PATH], [{"name": name, "mountPath": CACHE_PATH}]
+        OWN_CACHE_CONTAINER,
+        [str(own_image.USER), CACHE_PATH],
+        [{"name": name, "mountPath": CACHE_PATH}],
     )
     capabilities = {"drop": ["ALL"], "add": ["CHOWN"]}
     as_root = {"runAsUser": 0, "runAsNonRoot": False, "capabilities": capabilities}

@@ -3,8 +3,9 @@
 from tokenyard_core.sources.errors import FetchError, Reason
 from tokenyard_core.sources.selection import Want
 from tokenyard_runtime.downloads.cache import Cache, Entry
-from tokenyard_runtime.downloads.fetching import fetch
+from tokenyard_runtime.downloads.fetching import copy_name, fetch
 from tokenyard_runtime.downloads.links import make_link
+from tokenyard_runtime.downloads.peers import Peer
 from tokenyard_runtime.downloads.transfer import DownloadProgress
 
 __all__ = [
@@ -12,8 +13,10 @@ __all__ = [
     "DownloadProgress",
     "Entry",
     "FetchError",
+    "Peer",
     "Reason",
     "Want",
+    "copy_name",
     "fetch",
     "make_link",
 ]

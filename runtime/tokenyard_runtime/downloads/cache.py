@@ -35,6 +35,8 @@ class Entry:
         self.folder, self._held = folder, held
         self.commit: str | None = None
         """The state of its source, where `fetch` has learnt that."""
+        self.is_copy = False
+        """Whether `fetch` has just had it from a keeper."""
 
     def keep_for(self, seconds: float) -> None:
         """Count it as used, and keep it this long even once it is released."""
@@ -128,6 +130,12 @@ class Cache:
                     _remove(folder)
                 raise
             _remove(folder)
+
+    def abandon(self, key: str) -> None:
+        """Free what a failed download left, unless another process has taken it up."""
+        if held := try_lock(_lock_of(self.workspace_path(key))):
+            with held:
+                _remove(self.workspace_path(key))
 
     def workspace_path(self, key: str) -> Path:
         return self.root / "partial" / key

@@ -27,6 +27,7 @@ from tokenyard_core.sources.listing import (
 )
 from tokenyard_core.sources.selection import Want
 from tokenyard_runtime.downloads.cache import Cache, Entry
+from tokenyard_runtime.downloads.peers import Peer
 from tokenyard_runtime.downloads.retries import MAX_RATE_LIMIT_WAIT_S, with_retries
 from tokenyard_runtime.downloads.transfer import DownloadProgress, Transfer, hash_file
 
@@ -46,6 +47,8 @@ class _Plan:
     key: str
     """Names this state of the source before its content is known."""
     commit: str | None
+    digest: str | None = None
+    """What the files must add up to, where that is known."""
 
 
 def fetch(
@@ -58,10 +61,11 @@ def fetch(
     volumes: Path | None = None,
     progress: DownloadProgress | None = None,
     connections: int = 8,
+    peer: Peer | None = None,
 ) -> Entry:
     """Blocks, and raises only `FetchError`. The caller releases the entry.
 
-    With a `commit`, it gives that state of the source or none.
+    With a `commit`, it gives that state of the source or none, and asks `peer` first.
     What was fetched under one `revision` never stands in for another when the source is silent.
     """
     try:
@@ -100,6 +104,11 @@ def fetch(
         if settled and (entry := cache.recall(commit_key(settled))):
             entry.commit = settled
             return entry
+        name = copy_name(source, want, commit or "")
+        if commit and peer and (entry := _copy(peer, name, cache, want, progress, connections)):
+            entry.commit, entry.is_copy = commit, True
+            cache.remember(commit_key(commit), entry)
+            return entry
         plan_again = partial(with_retries, plan_now)
         try:
             plan = plan_now()
@@ -127,6 +136,27 @@ def fetch(
     except OSError as error:
         raise from_os_error(error) from None
     return entry
+
+
+def copy_name(source: str, want: Want, commit: str) -> str:
+    """What a keeper and its peers know these weights by."""
+    return _digest([source, want.value, commit])
+
+
+def _copy(
+    peer: Peer, name: str, cache: Cache, want: Want, progress: DownloadProgress, connections: int
+) -> Entry | None:
+    """None if no keeper has it, or one fails on the way: the source is still there to ask."""
+    if (found := peer.find(name)) is None:
+        return None
+    digest, files = found
+    plan = _Plan(files, False, _digest(["copy", digest]), None, digest)
+    try:
+        return _obtain(plan, lambda: plan, cache, want, progress, connections)
+    except FetchError as error:
+        log.warning("Cannot copy from the keeper. %s", error)
+        cache.abandon(plan.key)
+        return None
 
 
 def _named_commit(source: Source) -> str | None:
@@ -170,8 +200,11 @@ def _obtain(
 
             paths = archives.unpack(archive, folder, want, reserve)
             digests = {path: hash_file(folder / path)[0] for path in paths}
+        digest = _digest(sorted(digests.items()))
+        if plan.digest not in (None, digest):
+            raise FetchError(Reason.CORRUPT, "the copy differs from what was downloaded")
         transfer.forget()
-        entry = cache.publish(folder, _digest(sorted(digests.items())))
+        entry = cache.publish(folder, digest)
         cache.remember(plan.key, entry)
         return entry
 

@@ -211,6 +211,10 @@ spec:
                     description: The most to keep there. Unset, up to 90% of the disk.
                     maxLength: 12
                     pattern: ^(?:([1-9][0-9]{0,5}([.][0-9]{1,3})?|0[.][1-9][0-9]{0,2})[MGT]i?)$
+                  keep:
+                    type: boolean
+                    description: Unless false, a pod without a GPU fetches the weights and the engine's
+                      image first, and keeps them on a node while the Model may sleep or grow.
                 default: {}
               servedName:
                 type: string
@@ -1003,6 +1007,42 @@ spec:
                 x-kubernetes-list-map-keys:
                 - pool
                 x-kubernetes-list-type: map
+              lastStart:
+                type: object
+                description: Where the time went, for the newest replica that became ready.
+                properties:
+                  pod:
+                    description: The replica's pod, or its group's head.
+                    type: string
+                  createdAt:
+                    description: In RFC 3339.
+                    type: string
+                  totalSeconds:
+                    description: From then until it was ready. The others are its parts.
+                    type: integer
+                  schedulingSeconds:
+                    description: Waiting for a node.
+                    type: integer
+                  imageSeconds:
+                    description: Pulling images, mounting volumes and starting containers.
+                    type: integer
+                  downloadSeconds:
+                    description: Downloading the weights, or copying them from the keeper.
+                    type: integer
+                  loadSeconds:
+                    description: From the engine's start until it was ready, less `compileSeconds`.
+                    type: integer
+                  compileSeconds:
+                    type: integer
+                    description: Compiling kernels and capturing graphs, if the engine's log says.
+                required:
+                - pod
+                - createdAt
+                - totalSeconds
+                - schedulingSeconds
+                - imageSeconds
+                - downloadSeconds
+                - loadSeconds
               observedGeneration:
                 type: integer
                 description: The `metadata.generation` that this status describes.
@@ -1211,6 +1251,10 @@ spec:
                     type: boolean
                     description: Whether it has run on a GPUPool. If so, it runs on no other node when
                       all pools are gone.
+                  fetched:
+                    type: string
+                    description: A digest of the weights and the image that it need not wait for before
+                      it takes GPUs.
                   isCachePathRefused:
                     type: boolean
                     description: Whether its namespace has refused a pod that mounts a pool's `cachePath`.

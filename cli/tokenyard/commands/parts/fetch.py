@@ -11,6 +11,7 @@ from tokenyard.commands.options import exit_on
 _HANDOVER_S = 600
 """How long the entry is safe from eviction, for a sidecar to start and hold it."""
 _PROGRESS_INTERVAL_S = 1.0
+_TOKEN_VARIABLE = "TOKENYARD_PEER_TOKEN"
 
 
 def fetch(
@@ -45,14 +46,24 @@ def fetch(
     volumes: Annotated[
         Path | None, Option(metavar="DIR", help="Where pvc://CLAIM is mounted, as DIR/CLAIM.")
     ] = None,
+    peer: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Copy from a `--serve` there, if it has this commit."),
+    ] = None,
+    serve: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Then stay, keep the weights, and serve them to peers."),
+    ] = None,
 ) -> None:
     """Download a model's weights, unless the cache has them, and link to them.
 
     It resumes where it was stopped. On failure its last line is `error: REASON: message`.
+    `--peer` and `--serve` need `--commit`, and the same TOKENYARD_PEER_TOKEN on both sides.
     """
     import os
     import signal
     from concurrent.futures import ThreadPoolExecutor, wait
+    from urllib.parse import urlsplit
 
     from tokenyard_core.quantities import parse_quantity_bytes
     from tokenyard_core.sources.errors import from_os_error
@@ -65,23 +76,37 @@ def fetch(
     layout = downloads.Want.MISTRAL if mistral else downloads.Want.FOLDER
     want = downloads.Want.ONE_FILE if one_file else layout
 
-    def fetch_and_link() -> None:
+    def peer_at(address: str | None) -> downloads.Peer | None:
+        if address is None:
+            return None
+        url, token = urlsplit(f"//{address}"), os.environ.get(_TOKEN_VARIABLE)
+        if not (url.hostname and url.port):
+            raise ValueError(f"{address!r} is not HOST:PORT")
+        if not (commit and token):
+            raise ValueError(f"--peer and --serve need --commit and {_TOKEN_VARIABLE}")
+        return downloads.Peer(url.hostname, url.port, token)
+
+    with exit_on(ValueError):
+        other, own = peer_at(peer), peer_at(serve)
+
+    def fetch_and_link() -> downloads.Entry:
         try:
             store = downloads.Cache(cache, parse_quantity_bytes(size) if size else None)
         except ValueError as error:
             raise downloads.FetchError(downloads.Reason.INVALID, f"--size: {error}") from None
-        with downloads.fetch(
-            source, store, want, commit=commit, volumes=volumes, progress=progress
-        ) as entry:
-            entry.keep_for(_HANDOVER_S)
-            downloads.make_link(link, entry, want)
-            if compile_cache:
-                try:
-                    with store.hold_compile_cache(compile_cache) as kernels:
-                        kernels.keep_for(_HANDOVER_S)
-                        store.trim()
-                except OSError as error:
-                    raise from_os_error(error) from None
+        entry = downloads.fetch(
+            source, store, want, commit=commit, volumes=volumes, progress=progress, peer=other
+        )
+        entry.keep_for(_HANDOVER_S)
+        downloads.make_link(link, entry, want)
+        if compile_cache:
+            try:
+                with store.hold_compile_cache(compile_cache) as kernels:
+                    kernels.keep_for(_HANDOVER_S)
+                    store.trim()
+            except OSError as error:
+                raise from_os_error(error) from None
+        return entry
 
     def report(done_bytes: int) -> None:
         if total_bytes := max(progress.total_bytes, done_bytes):
@@ -92,6 +117,12 @@ def fetch(
         while wait([work], _PROGRESS_INTERVAL_S).not_done:
             report(progress.done_bytes)
     with exit_on(downloads.FetchError, status=1):
-        work.result()
+        entry = work.result()
     report(progress.total_bytes or progress.done_bytes)
-    typer.echo(f"{link} is ready")
+    typer.echo(f"{link} is ready" + (", copied from the keeper" if entry.is_copy else ""))
+    with entry:
+        if own and commit:
+            from tokenyard_runtime.downloads import keeper
+
+            with exit_on(OSError, status=1):
+                keeper.serve(entry, downloads.copy_name(source, want, commit), own)

@@ -85,6 +85,7 @@ class Findings:
     rendered: dict[str, RenderedRole] = field(default_factory=dict)
     """Both are by the role's name."""
     rollout: Object = field(default_factory=dict)
+    last_start: Object | None = None
     pool_conditions: list[Condition] = field(default_factory=list)
 
 

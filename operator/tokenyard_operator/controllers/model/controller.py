@@ -27,10 +27,13 @@ from tokenyard_core.served_names import served_name
 from tokenyard_core.wire.demand import prefill_name
 from tokenyard_core.wire.demand.polling import POLL_S
 from tokenyard_operator.cluster.custom_resources import CustomResource
+from tokenyard_operator.cluster.kinds import KEEPER_PODS
 from tokenyard_operator.cluster.nodes import NodeHardware
-from tokenyard_operator.cluster.pods import DELETION_COST_ANNOTATION, FIRST_TO_GO, HostPod
+from tokenyard_operator.cluster.pods import DELETION_COST_ANNOTATION, FIRST_TO_GO, HostPod, Pod
 from tokenyard_operator.cluster.store import wait_at_most
 from tokenyard_operator.cluster.writes import Writes
+from tokenyard_operator.controllers.cold_starts.keepers import KeeperChanges
+from tokenyard_operator.controllers.cold_starts.writer import KeeperWriter
 from tokenyard_operator.controllers.context import ControllerContext
 from tokenyard_operator.controllers.model import unhealthy_pods
 from tokenyard_operator.controllers.model.engine_logs import EngineLogs
@@ -84,7 +87,10 @@ class ModelController:
             tasks.create_task(nodes.run(self._client, self._watch_timeout_s))
             classes = Mirror(PRIORITY_CLASSES, PriorityClass.read, self._changed.set)
             tasks.create_task(classes.run(self._client, self._watch_timeout_s))
-            while not (nodes.is_synced and classes.is_synced):
+            keeper_pods = Mirror(KEEPER_PODS, Pod.read, self._changed.set)
+            tasks.create_task(keeper_pods.run(self._client, self._watch_timeout_s))
+            keeper_writer = KeeperWriter(self._writer)
+            while not (nodes.is_synced and classes.is_synced and keeper_pods.is_synced):
                 self._changed.clear()
                 await self._changed.wait()
             supervisors = await self._follow_hosts(tasks, http)
@@ -101,6 +107,7 @@ class ModelController:
                     facts=dict(facts.readings),
                     nodes=list(nodes.items.values()),
                     priority_classes=list(classes.items.values()),
+                    keeper_pods=list(keeper_pods.items.values()),
                     demand={name: self._gateways.demand_for(name) for name in names},
                     rendered=planned.rendered if planned else {},
                     pools=planned.pools if planned else {},
@@ -109,6 +116,7 @@ class ModelController:
                     states=planned.states if planned else {},
                     faults=planned.faults if planned else unhealthy_pods.PodFaultHistory(),
                     packing=planned.packing if planned else Packing(),
+                    keepers=planned.keepers if planned else KeeperChanges(),
                 )
                 # The solver must not keep the Lease from being renewed.
                 planned = await asyncio.to_thread(
@@ -120,6 +128,7 @@ class ModelController:
                 self._next_pass_s = POLL_S if planned.follows_clock else IDLE_PASS_S
                 await self._write_all(planned.keys, planned.writes)
                 await self._write_hosts(planned.hosts)
+                await keeper_writer.write(planned.keepers)
                 await asyncio.gather(*(self._reserve(*it) for it in planned.packing.labels.items()))
                 await wait_at_most(self._changed, self._next_pass_s)
                 # Let a burst of events gather, and leave the watches most of the processor.

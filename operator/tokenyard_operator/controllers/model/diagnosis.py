@@ -80,7 +80,8 @@ class LogQuery:
     engine: Engine
 
     def read(self, tail: str) -> "Reading":
-        return self.engine.read_log(tail) if self.has_ended else read_progress(tail)
+        is_download = self.container == FETCH_CONTAINER and not self.has_ended
+        return read_progress(tail) if is_download else self.engine.read_log(tail)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,7 +98,7 @@ class Diagnosis:
 
 
 Reading = LogReading | str | None
-"""Why a container ended, or how far a download has come."""
+"""What an engine's log says, or how far a download has come."""
 Logs = Mapping[LogQuery, Reading]
 
 _DOWNLOAD_FAILURES = {

@@ -20,8 +20,11 @@ from tokenyard_operator.cluster.custom_resources import Invalid
 from tokenyard_operator.cluster.installation import Installation
 from tokenyard_operator.cluster.kinds import NETWORK_POLICIES, SERVICES
 from tokenyard_operator.cluster.nodes import NodeHardware, node_type
+from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.cluster.state import Cluster
 from tokenyard_operator.cluster.writes import Removal, Writes
+from tokenyard_operator.controllers.cold_starts import timings
+from tokenyard_operator.controllers.cold_starts.keepers import KeeperChanges, Keepers
 from tokenyard_operator.controllers.model import autoscaler_input, unhealthy_pods, usable_pools
 from tokenyard_operator.controllers.model.admission import (
     AdmissionContext,
@@ -70,6 +73,7 @@ class PlanInputs:
     """By `source_id`: what has been read, and no status has yet."""
     nodes: Sequence[NodeHardware] = ()
     priority_classes: Sequence[PriorityClass] = ()
+    keeper_pods: Sequence[Pod] = ()
     demand: Mapping[str, DemandReports] = field(default_factory=dict)
     """By served name."""
     host_states: HostStates = field(default_factory=dict)
@@ -77,6 +81,7 @@ class PlanInputs:
     faults: unhealthy_pods.PodFaultHistory = field(default_factory=unhealthy_pods.PodFaultHistory)
     packing: Packing = field(default_factory=Packing)
     guests: Mapping[str, Guest] = field(default_factory=dict)
+    keepers: KeeperChanges = field(default_factory=KeeperChanges)
     rendered: Mapping[str, RenderedRole] = field(default_factory=dict)
     pools: Mapping[str, GPUPool] = field(default_factory=dict)
     """These six are the last plan's."""
@@ -90,6 +95,7 @@ class ClusterPlan:
     states: Mapping[str, ModelState]
     faults: unhealthy_pods.PodFaultHistory
     packing: Packing
+    keepers: KeeperChanges
     rendered: Mapping[str, RenderedRole]
     pools: Mapping[str, GPUPool]
     """Those that could be used."""
@@ -131,6 +137,9 @@ def plan(
         before=known.rendered,
         node_types={name: node_type(pool, known.nodes, {}) for name, pool in pools.items()},
     )
+    keepers = Keepers(
+        cluster, installation, pools, known.nodes, known.keeper_pods, known.keepers, now.timestamp()
+    )
     for workload in (role for roles in models for role in roles):
         if workload.name_conflict:
             # No request can reach its pods, so they give their GPUs back.
@@ -156,6 +165,9 @@ def plan(
         else:
             admitted = admit(workload, role, given, findings[workload.model.uid])
             admitted = with_guest(admitted, findings[workload.model.uid], known.guests, guests)
+        if not isinstance(admitted, Diagnosis):
+            facts = findings[workload.model.uid].reading
+            admitted = keepers.wait_of(workload, admitted, facts, known.logs) or admitted
         if isinstance(admitted, Diagnosis):
             outcomes[workload.name] = RoleChanges(admitted, is_held=True)
             reserved += autoscaler_input.reservations(workload, pools)
@@ -237,7 +249,11 @@ def plan(
     for roles in reports:
         decode, is_held = roles[0].workload, any(each.outcome.is_held for each in roles)
         record = turns.record(decode, is_held=is_held, has_pools=bool(declared))
-        findings[decode.model.uid].rollout = record.to_status()
+        found = findings[decode.model.uid]
+        found.rollout = replace(record, fetched=keepers.fetched(decode)).to_status()
+        found.last_start, log = timings.last_start(decode, known.logs, context.now)
+        logs |= {log} if log else set()
+    kept = keepers.changes()
     writes = [
         _model_writes(roles, findings[uid], replacements[uid], cluster, now)
         for roles in reports
@@ -252,11 +268,12 @@ def plan(
         if not is_terminating(cache.raw)
     ]
     return ClusterPlan(
-        keys=list(_keys(cluster, writes, installation)),
+        keys=list(_keys(cluster, writes, kept.apply, installation)),
         writes=writes,
         states=states,
         faults=known.faults.after(failing, replaced, context.now),
         packing=packing,
+        keepers=kept,
         rendered={name: it for each in findings.values() for name, it in each.rendered.items()},
         pools=valid,
         guests=guests,
@@ -266,6 +283,7 @@ def plan(
         follows_clock=any(
             it.scaling.policy != "fixed" or len(it.offerings) > 1 for it in observations
         )
+        or bool(kept.waiting_since)
         or any(pod.unschedulable for pod in cluster.pods.items.values())
         or any(each.contention.awaits for each in decisions.values())
         or any(not group.is_placed for workload, _ in runnable for group in workload.groups),
@@ -342,13 +360,17 @@ def _disruption_budget(role: RoleReport, *, has_groups: bool) -> Object:
 
 
 def _keys(
-    cluster: Cluster, writes: Sequence[Writes], installation: Installation
+    cluster: Cluster,
+    writes: Sequence[Writes],
+    keepers: Sequence[Object],
+    installation: Installation,
 ) -> Iterator[Object]:
     owners: dict[str, list[Object]] = defaultdict(list)
     for store in (cluster.models, cluster.caches):
         for (namespace, _), owner in store.items.items():
             owners[namespace] += [] if is_terminating(owner.raw) else [owner.raw]
-    for namespace in sorted({each.subject.key[0] for each in writes if not each.is_held}):
+    active = {each.subject.key[0] for each in writes if not each.is_held}
+    for namespace in sorted(active | {each["metadata"]["namespace"] for each in keepers}):
         wanted = objects.key_secret(namespace, owners[namespace], installation)
         if not cluster.is_current(wanted):
             yield wanted

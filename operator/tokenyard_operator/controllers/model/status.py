@@ -97,6 +97,8 @@ def model_status(roles: Sequence[RoleReport], findings: Findings, now: datetime)
     heads = f",{MEMBER_LABEL}=0" if decode.workload.groups else ""
     status["selector"] = f"{MODEL_LABEL}={model.key[1]},!{ROLE_LABEL}{heads}"
     status["rollout"] = findings.rollout
+    if findings.last_start:
+        status["lastStart"] = findings.last_start
     if name:
         status["servedName"] = name
     if decode.outcome.places:

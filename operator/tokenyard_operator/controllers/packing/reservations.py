@@ -104,7 +104,7 @@ def _choose(
             if (in_the_way := seating.in_the_way(node, pod, movable)) is not None:
                 return node, pod, in_the_way
     # A pod that seems to have a seat is kept off it by something that no move would cure.
-    for pod in (each for each in waiting if not seating.has_seat_for(each)):
+    for pod in (each for each in waiting if not seating.seats_for(each)):
         if found := seating.node_to_free(pod, movable, barred):
             return found, pod, seating.in_the_way(found, pod, movable) or []
     return None

@@ -38,16 +38,16 @@ class Seating:
     @property
     def free_gpus(self) -> list[int]:
         """On each node."""
-        return [max(int(self._free(name)[self.resource]), 0) for name in self.nodes]
+        return [max(int(self.free(name)[self.resource]), 0) for name in self.nodes]
 
-    def has_seat_for(self, pod: Pod) -> bool:
-        return any(self._fits(pod, self._free(name)) for name in self._open_to(pod))
+    def seats_for(self, pod: Pod) -> list[str]:
+        return [name for name in self._open_to(pod) if self._fits(pod, self.free(name))]
 
     def in_the_way(self, node: str, waiting: Pod, movable: Collection[Key]) -> list[Pod] | None:
         """The pods that must leave for `waiting` to fit there. None if that cannot be done."""
         if node not in self._open_to(waiting):
             return None
-        size, free, leaving = reservation_for(waiting.gpus(self.resource)), self._free(node), []
+        size, free, leaving = reservation_for(waiting.gpus(self.resource)), self.free(node), []
         smaller = [it for it in self.pods[node] if 0 < it.gpus(self.resource) < size]
         for pod in sorted(smaller, key=lambda it: (-it.gpus(self.resource), it.key)):
             if pod.key in movable and not self._fits(waiting, free):
@@ -68,7 +68,7 @@ class Seating:
         return next((name for _, name, pods in options if self._fit_elsewhere(pods, name)), None)
 
     def _fit_elsewhere(self, pods: Sequence[Pod], node: str) -> bool:
-        free = {name: self._free(name) for name in self.nodes}
+        free = {name: self.free(name) for name in self.nodes}
         for pod in pods:
             others = (free[name] for name in self._open_to(pod) if name != node)
             if not (seats := [each for each in others if self._fits(pod, each)]):
@@ -80,7 +80,7 @@ class Seating:
         wanted = pod.node_selector.items()
         return [name for name, node in self.nodes.items() if wanted <= node.labels.items()]
 
-    def _free(self, name: str) -> Counter[str]:
+    def free(self, name: str) -> Counter[str]:
         node = self.nodes[name]
         free = _in_units(node.allocatable)
         free[self.resource] = int(node.allocatable.get(self.resource, node.gpus(self.resource)))

@@ -32,6 +32,8 @@ class RolloutRecord:
     is_cache_path_refused: bool = False
     """Its namespace has refused a pod that mounts it. An edit of the Model tries again."""
     pods_refused_at: float | None = None
+    fetched: str | None = None
+    """The weights and image for which it has waited, or need not."""
 
     @classmethod
     def read(cls, model: ObservedModel, adapter_needs: Sequence[str]) -> Self:
@@ -58,6 +60,7 @@ class RolloutRecord:
             started_at=unix_time(started_at) if started_at else None,
             uses_pools=(before or {}).get("usesPools", False),
             is_cache_path_refused=is_same_spec and (before or {}).get("isCachePathRefused", False),
+            fetched=(before or {}).get("fetched"),
             pods_refused_at=unix_time(refused_at) if refused_at else None,
         )
 
@@ -68,6 +71,7 @@ class RolloutRecord:
             "adapterNeeds": list(self.adapter_needs),
             "isEdit": self.is_edit,
             "startedAt": at and timestamp(datetime.fromtimestamp(at, UTC)),
+            "fetched": self.fetched,
             "usesPools": self.uses_pools,
             "isCachePathRefused": self.is_cache_path_refused,
             "podsRefusedAt": refused_at and timestamp(datetime.fromtimestamp(refused_at, UTC)),

@@ -1,0 +1,1 @@
+"""What shortens a start, and where its time went."""
