@@ -64,7 +64,7 @@ class Keepers:
         self._installation = installation
         self._before = before
         self._now = now
-        engines = cluster.pods.items.values()
+        engines = [*cluster.pods.items.values(), *cluster.host_pods.values()]
         self._seatings = {name: Seating.of(pool, nodes, engines) for name, pool in pools.items()}
         self._nodes = {node.name: node for node in nodes}
         self._barred = keeper_nodes.in_the_way(self._seatings, engines)
