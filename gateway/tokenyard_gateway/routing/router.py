@@ -429,6 +429,7 @@ class Router:
         sent.replica.own_requests += 1
         ttft_s = now - matched.arrived_at + sent.predicted_ttft_s
         sent.late = ttft_s > _CERTAINLY_LATE * self._context.slo_ttft_s
+        sent.weight = matched.stream_weight
         self._context.sizes.count(sent.prompt_tokens, sent.late)
         if blocks := matched.request.blocks:
             self._sessions.note(blocks, matched.request.prompt_bytes)

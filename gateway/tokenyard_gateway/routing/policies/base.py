@@ -35,6 +35,8 @@ class MatchedRequest:
     """It is the next turn of a session that has been served."""
     weight: float = 1.0
     """How many misses its own counts for."""
+    stream_weight: float = 1.0
+    """The same, once it is running and others would stall it."""
     paced_until: float = -inf
     """It waits to spare others, and is not worth another forecast before this."""
     planned_offering: str | None = None

@@ -261,7 +261,7 @@ class Slo(Policy):
         for sent in islice(reversed(replica.prefilling), _STREAMS_CHECKED):
             if not sent.late:
                 caught_up_at = 1 + (debt_s + stall_s) / spare_after_s
-                misses += chance_to_end(0, 1 + debt_s / spare_before_s, caught_up_at)
+                misses += sent.weight * chance_to_end(0, 1 + debt_s / spare_before_s, caught_up_at)
             debt_s += sent.prefill_s
         if not (streams := len(replica.decoding)):
             return misses
@@ -276,7 +276,7 @@ class Slo(Policy):
             if debt_s + stall_s > 0:
                 caught_up_at = made + (debt_s + stall_s) / spare_after_s
                 was_at = made + debt_s / spare_before_s if debt_s > 0 else made
-                stream_misses += chance_to_end(made, was_at, caught_up_at)
+                stream_misses += sent.weight * chance_to_end(made, was_at, caught_up_at)
         return misses + stream_misses * (streams + replica.unseen_requests) / checked
 
 

@@ -216,7 +216,11 @@ class Queue:
     def _spare_room(
         self, matched: MatchedRequest, share: Share, replicas: Sequence[Replica], now: float
     ) -> Replica | None:
-        replica = self._room.to_spare(matched, replicas, now, self._accounts.precedence(share, now))
+        precedence = self._accounts.precedence(share, now)
+        if precedence and self._accounts.is_quiet(share, now):
+            replica = self._room.to_take(matched, replicas, now)
+        else:
+            replica = self._room.to_spare(matched, replicas, now, precedence)
         if replica and not self.policy.weighs_loads:
             return self.policy.choose(matched, replicas, now)
         return replica

@@ -27,6 +27,8 @@ _PACED_MISSES = 0.15
 """A request whose first token would come this early waits while it would cost others this much.
 Meanwhile their streams get ahead of their TPOT, and can then afford the stall."""
 _PACE_DEADLINES = 0.04
+_QUIET_WEIGHT = 10.0
+"""A quiet tenant's miss counts for this many of a flood's."""
 _MISSES_PER_HIT = 4.0
 """Holding a request back only puts off the harm that it does, so it must save more than one."""
 
@@ -67,6 +69,21 @@ class Room:
                 return forecast, True
         # Waiting for a replica that is already idle would gain nothing.
         return forecast, not forecast.replica.requests
+
+    def to_take(
+        self, matched: MatchedRequest, replicas: Sequence[Replica], now: float
+    ) -> Replica | None:
+        """For a quiet tenant beside a flood, which never leaves room for a long prompt. It may
+        stall the flood's streams, and from then on they must take more care of its own."""
+        matched.weight = matched.stream_weight = _QUIET_WEIGHT
+        forecast = self.slo.forecast(matched, replicas, now)
+        deadline_s, waited_s = self._context.deadline_s, now - matched.arrived_at
+        if (ttft_s := waited_s + forecast.ttft_s) < _PACED_DEADLINES * deadline_s:
+            goes = forecast.misses - forecast.own_miss < _SPARE_MISSES * _QUIET_WEIGHT
+        else:
+            starts_soon = forecast.replica.backlog_s(now) < _SPARE_START_DEADLINES * deadline_s
+            goes = starts_soon or ttft_s < deadline_s
+        return forecast.replica if goes else None
 
     def to_spare(
         self, matched: MatchedRequest, replicas: Sequence[Replica], now: float, precedence: int

@@ -21,6 +21,7 @@ _FLOOD = 3.0
 """Offering this many times a rate is enough to be held to it."""
 _SURGE = 1.5
 _WELL_BEHIND = 0.9
+_QUIET = 0.5
 _REMEMBERED_S = 600.0
 _LONGEST_GAP_S = 120.0
 _EXPECTED_FOR_GAPS = 3.0
@@ -146,6 +147,11 @@ class TenantAccounts:
             order > share.order and now - served_at < _LONG_S
             for order, served_at in self._served_at.items()
         )
+
+    def is_quiet(self, share: Share, now: float) -> bool:
+        """It has been served far less than an equal, so it is not what fills the fleet."""
+        leader = self._leaders.get(share.order)
+        return leader is not None and self.rank(share, now)[1] < _QUIET * leader.add(0.0, now)
 
     def _charge(self, share: Share, tokens: float, now: float) -> None:
         rates, order = self._rates_of(share, now), share.order

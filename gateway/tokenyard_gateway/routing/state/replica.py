@@ -68,6 +68,8 @@ class InFlightRequest:
     """For background work. Its driver clears this if stopping would cut a client's answer."""
     evicted: bool = False
     """Its driver has been told to stop it."""
+    weight: float = 1.0
+    """How many misses its own counts for."""
     work_ahead: Work | None = None
     """Prefill tokens and pairs ahead of it, then sequences and context beside it."""
     odometer: Work | None = None
