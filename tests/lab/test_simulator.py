@@ -60,7 +60,7 @@ def test_the_router_sees_the_prefixes_that_real_text_has_and_nothing_of_the_answ
 
 
 def test_slo_beats_the_peers_on_a_mixed_fleet():
-    trace = traces.load("shared-prompt", 700).at_rate(8.5)
+    trace = traces.load("shared-prompt", 700).at_rate(9)
     theirs = max(summary(trace, policy=name).attainment for name in ("dynamo", "sglang"))
     assert summary(trace).attainment > max(0.9, theirs)
 
