@@ -52,8 +52,12 @@ def test_a_ramp_is_met_ahead_of_time():
 
 @pytest.mark.parametrize("rate", range(8, 20))
 def test_a_load_that_wavers_a_little_never_stops_and_starts_a_replica(rate):
-    world = settled(model := Service(rate=rate), 200)
-    sizes = []
+    world = World(model := Service(rate=rate))
+    opening = [total(model) for _ in world.ticks(200)]
+    top = opening.index(max(opening))
+    # A new model's extra headroom comes once, and goes once.
+    assert opening == sorted(opening[:top]) + sorted(opening[top:], reverse=True)
+    sizes = opening[-1:]
     for wave in 1.02, 0.98, 1.02, 0.98, 1.02:
         model.rate = rate * wave
         sizes += [total(model) for _ in world.ticks(100)]
