@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenyard.laptop.desired_state import EMPTY, desired_state
+from tokenyard.laptop.host_plan import GuestState
 from tokenyard.laptop.machine import obstacles
 from tokenyard.laptop.processes.replica import restart_delay_s
 from tokenyard.laptop.replica_plan import ReplicaPlan, plan_replicas
@@ -229,3 +230,22 @@ def test_a_priority_class_in_the_files_and_a_quota_decide_who_runs():
     )
     assert [each.model for each in plan(desired).start] == ["new"]
     assert not [note for note in desired.notes if "riority" in str(note)]
+
+
+def test_an_edited_engine_on_a_shared_gpu_serves_until_its_successor_does():
+    def guests_after(source, running, before):
+        desired = desired_by(model(source=source, gpuSharing={"group": "quiet"}))
+        demand = {"chat": {"gateway": ModelDemand(Meter(0).counters(0))}}
+        return plan_replicas(desired, {}, demand, before, 0, running)
+
+    starting, serving = GuestState(False, False), GuestState(True, False)
+    first = guests_after("hf://org/old", {}, ReplicaPlan())
+    (old,) = first.guests
+    assert not first.start
+    edit = guests_after("hf://org/new", {old: serving}, first)
+    new, kept = edit.guests
+    assert (kept, new.host, new.template.source) == (old, old.host, "hf://org/new")
+    assert guests_after("hf://org/new", {old: serving, new: starting}, edit).guests == [new, old]
+    assert guests_after("hf://org/new", {old: serving, new: serving}, edit).guests == [new]
+    alone = plan_replicas(desired_by(model()), {}, {"chat": {}}, edit, 0, {new: serving})
+    assert (len(alone.start), alone.guests) == (1, [new])

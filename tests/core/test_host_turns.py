@@ -6,7 +6,14 @@ from math import inf
 
 import pytest
 
-from tokenyard_core.wire.host_turns import START_PATIENCE_S, Guest, Turns, ready_in_s, turns
+from tokenyard_core.wire.host_turns import (
+    PATIENCE_S,
+    START_PATIENCE_S,
+    Guest,
+    Turns,
+    ready_in_s,
+    turns,
+)
 
 NOW = 1000.0
 
@@ -57,6 +64,13 @@ def test_a_start_that_nobody_waits_for_is_patient_with_a_busy_engine():
     guests = [awake("a", 0.9, open=1), Guest("b", "cold", NOW, 0.9)]
     assert turns(guests, NOW + 1) == Turns()
     assert turns(guests, NOW + START_PATIENCE_S) == Turns(drain=("a",))
+
+
+def test_background_work_is_patient_with_a_busy_engine():
+    batch = called("b", 0.9, deadline=inf)
+    assert turns([awake("a", 0.9), batch], NOW) == Turns(drain=("a",))
+    assert turns([awake("a", 0.9, open=1), batch], NOW + PATIENCE_S - 1) == Turns()
+    assert turns([awake("a", 0.9, open=1), batch], NOW + PATIENCE_S) == Turns(drain=("a",))
 
 
 @pytest.mark.parametrize("seed", range(20))

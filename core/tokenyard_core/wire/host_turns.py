@@ -9,7 +9,8 @@
 4. An engine keeps its turn for twice what a sleep and a wake cost it, so that swaps take at most a
    third of the time. Only an idle one gives it up early, and only if that saves a deadline.
 5. A start holds memory for long, so one that no request waits for comes last. It displaces only
-   idle engines, until it has been put off for `START_PATIENCE_S`.
+   idle engines, until it has been put off for `START_PATIENCE_S`. So does a wake for requests
+   that have no deadline, which are flex or batch work, for `PATIENCE_S`.
 
 This module is copied into engines' images, so it imports only the standard library and `host`.
 """
@@ -79,7 +80,7 @@ def turns(guests: Sequence[Guest], now: float) -> Turns:
     free = soon - _held([each for each in guests if each.state == "draining"])
     wake, drain = list[str](), list[str]()
     for guest in sorted(filter(_is_wanted, guests), key=lambda it: (_due(it, now), it.name)):
-        is_pressing = bool(guest.waiting) or now - guest.since >= START_PATIENCE_S
+        is_pressing = bool(guest.waiting and guest.deadline < inf) or _due(guest, now) <= now
         able = awake if is_pressing else [each for each in awake if not each.is_busy]
         victims = _victims(guest.memory_share - soon, able, now)
         if victims is None:

@@ -31,8 +31,6 @@ from tokenyard_gateway.transport.server.messages import Headers
 
 _DROPPED = (Fault.LOST.value, Fault.TIMEOUT.value)
 _ASLEEP_HEADER = ASLEEP_HEADER.encode()
-_LEASE_CALL_S = 0.05
-"""A lease that takes longer has waited for more than its host's answer."""
 
 
 @dataclass(slots=True)
@@ -116,7 +114,7 @@ class Attempt:
             message = f"{MAX_HELD:,} requests already wait for '{name}' to wake."
             refusal = GatewayError(429, "too_many_waiting", message, retry_after_s=10.0)
             raise TryElsewhereError(refusal, avoids_pod=True)
-        was_awake = engine.is_awake
+        was_awake, wakes = engine.is_awake, engine.wakes
         pod.in_flight -= 1  # An engine that has not been sent a request owes no tokens for it.
         try:
             async with asyncio.timeout(timeout_s):
@@ -128,7 +126,7 @@ class Attempt:
         finally:
             pod.in_flight += 1
             now = self._clock()
-            if not was_awake or now - self.started_at > _LEASE_CALL_S:
+            if not (was_awake and engine.is_awake and engine.wakes == wakes):
                 self._wake_s = now - self.started_at
         if not self._holds_lease:
             refusal = unavailable("no_ready_pod", f"The model '{name}' has lost its shared GPU.")

@@ -11,6 +11,7 @@ import pytest
 from tests.support.gateways import LocalGateway
 from tests.support.host import KEY
 from tests.support.host import Host as HostProcess
+from tests.support.relay import Relay
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH, REQUESTS_PATH
 from tokenyard_core.wire.host import LEASE_S, Claim, Endpoint
 from tokenyard_gateway.discovery.hosts import hosted_backend
@@ -44,8 +45,13 @@ def host(tmp_path_factory):
         yield host
 
 
-def fleet(host):
-    where = Host("h", host.url, PRICE)
+def running(host, name):
+    lines = host.ask(name, "/metrics").text.splitlines()
+    return next(it for it in lines if it.startswith("vllm:num_requests_running")).split()
+
+
+def fleet(host, url=None):
+    where = Host("h", url or host.url, PRICE)
     return [
         ServedModel(name, (hosted_backend(where, each, KEY, "h100/tp1"),), "simulated")
         for name, each in host.endpoints.items()
@@ -117,6 +123,34 @@ async def test_a_dead_gateways_lease_lapses_and_a_wait_that_times_out_is_not_cha
         assert await impatient.metric("tenant_requests_total") == 0
     async with gateway_for(host) as gateway:
         (await ask(gateway, "b")).raise_for_status()
+
+
+async def test_flex_work_gives_up_the_gpu_for_a_neighbours_request_and_still_ends_whole(host):
+    async with gateway_for(host) as gateway:
+        flex = asyncio.create_task(ask(gateway, "a", max_tokens=3000, service_tier="flex"))
+        await await_until(lambda: "1.0" in running(host, "a"), "it to run")
+        (await ask(gateway, "b")).raise_for_status()
+        assert not flex.done()
+        assert (await flex).json()["usage"]["completion_tokens"] == 3000
+        assert await gateway.metric("evictions_total") == 1
+
+
+async def test_cut_off_from_its_host_a_gateway_serves_on_and_a_sleep_costs_only_a_wait(host):
+    with Relay(int(host.url.rpartition(":")[2])) as relay:
+        async with LocalGateway(fleet(host, f"http://127.0.0.1:{relay.port}")) as gateway:
+            (await ask(gateway, "a")).raise_for_status()
+            with relay.down():
+                (await ask(gateway, "a")).raise_for_status()
+                await asyncio.to_thread(host.wake, "b", gateway="other")
+                host.claim("other")
+                refused = asyncio.create_task(ask(gateway, "a"))
+
+                async def is_known_asleep():
+                    return not await gateway.metric("shared_engine_awake", model="a")
+
+                await await_until(is_known_asleep, "the engine to refuse it")
+            (await refused).raise_for_status()
+            assert await gateway.metric("ejections_total") == 0
 
 
 async def test_a_request_leaves_an_engine_that_will_not_start_once_another_can_serve(host):

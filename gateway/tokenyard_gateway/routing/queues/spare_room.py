@@ -88,6 +88,9 @@ class SpareRoom:
     def surplus(self, replica: Replica, now: float) -> Iterator[InFlightRequest]:
         """What must leave it, whichever gateway sent that. The newest lose least, and go first."""
         load, model = replica.background, replica.speed.model
+        if replica.wake_s:  # A neighbour waits for its GPU. Those with a lead are not on it yet.
+            yield from (sent for sent in load.running if sent.evictable and not sent.lead_s)
+            return
         replica.advance(now)
         requests, tokens = replica.requests + len(load.running), load.context_tokens
         longest_s = self._longest_step_s(replica, _EVICT_STEP, now) if replica.requests else inf
