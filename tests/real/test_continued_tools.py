@@ -19,6 +19,8 @@ from tests.support.agent_answers import (
     Clients,
     CuttingFleet,
     chunks_of,
+    stopping_at,
+    with_picture,
 )
 from tests.support.programs import required
 from tests.support.scripted_model import scripted_server
@@ -40,7 +42,7 @@ FORMATS = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with required():
-        server = scripted_server(tmp_path_factory.mktemp("vllm"), SCRIPTS)
+        server = scripted_server(tmp_path_factory.mktemp("vllm"), SCRIPTS, sees=True)
     with server:
         server.wait_ready()
         yield server
@@ -178,3 +180,33 @@ async def test_custom_tools_and_namespaces_as_codex_declares_them(compare):
 async def test_a_client_that_asks_for_token_ids_gets_each_once(compare):
     answer = await compare("chat", "one call", every=4, return_token_ids=True)
     assert len(answer["ids"]) == answer["usage"][1]
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_prompt_with_a_picture(compare, api):
+    answer = await compare(api, "two calls", [[4], [35, 9]], **with_picture(api, "two calls"))
+    assert len(answer["calls"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("api", "stop", "cuts", "text"),
+    [
+        ("chat", "ill look", range(10, 15), "I w"),
+        ("messages", " look.\n", range(12, 16), "I will"),
+        ("responses", "ill look!", [6, 13, 14, 40, 70], "I will look."),
+    ],
+)
+async def test_a_stop_string_that_lies_across_the_cut(compare, api, stop, cuts, text):
+    answer = await compare(api, "two calls", [[it] for it in cuts], **stopping_at(api, stop))
+    assert answer["text"].strip() == text
+
+
+async def test_stop_strings_with_a_grammar_and_with_several_cuts(compare):
+    await compare("chat", "two calls", [[20, 9, 14]], stop="never")
+    await compare("chat", "one call", [[12], [30]], stop="z", strict=True)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+async def test_hidden_reasoning_stays_hidden(compare, api):
+    answer = await compare(api, "two calls", [[4], [13], [35]], include_reasoning=False)
+    assert (answer["reasoning"], len(answer["calls"])) == ("", 2)

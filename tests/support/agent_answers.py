@@ -42,6 +42,7 @@ SCRIPTS = {
     + "\n"
     + call("clock", zone="CET"),
 }
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
 CODEX_TOOLS = [
     {"type": "custom", "name": "apply_patch"},
     {
@@ -57,6 +58,25 @@ CODEX_TOOLS = [
         ],
     },
 ]
+
+
+def with_picture(api, cue):
+    """The fields that add one to the request for `cue`."""
+    url = f"data:image/png;base64,{PNG}"
+    picture = {
+        "chat": {"type": "image_url", "image_url": {"url": url}},
+        "messages": {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": PNG},
+        },
+        "responses": {"type": "input_image", "image_url": url, "detail": "auto"},
+    }[api]
+    field, kind = ("input", "input_text") if api == "responses" else ("messages", "text")
+    return {field: [{"role": "user", "content": [picture, {"type": kind, "text": cue}]}]}
+
+
+def stopping_at(api, *strings):
+    return {"stop_sequences" if api == "messages" else "stop": list(strings)}
 
 
 class Clients:
@@ -189,7 +209,8 @@ class CuttingFleet:
     `cache_salt`, which every pod that goes on with it must therefore be sent.
     """
 
-    def __init__(self, ask, pods=4, **model_fields):
+    def __init__(self, ask, pods=4, settings=None, **model_fields):
+        self._settings = settings or {}
         self._model_fields = model_fields
         self._ask = ask
         self._cuts = {}
@@ -198,6 +219,7 @@ class CuttingFleet:
         self.pods = [ScriptedEngine(self._serve, f"pod-{i}", model=MODEL) for i in range(pods)]
         for pod in self.pods:
             pod.has_token_routes = True
+            pod.routes.clear()
 
     async def __aenter__(self):
         enter = self._stack.enter_async_context
@@ -209,7 +231,7 @@ class CuttingFleet:
         for pod in self.pods:
             self._stack.push_async_callback((await pod.start()).stop)
         model = model_on(*self.pods, name=MODEL, **self._model_fields)
-        self.gateway = await enter(LocalGateway([model], keep_alive_s=0))
+        self.gateway = await enter(LocalGateway([model], keep_alive_s=0, **self._settings))
         self.clients = await enter(Clients(self.gateway.url))
         # A pod's metrics are read once its routes are known.
         await await_until(lambda: all(pod.metrics_reads for pod in self.pods))
@@ -220,15 +242,20 @@ class CuttingFleet:
 
     async def cut(self, api, cue, cuts, **fields):
         """The answer whose nth pod dies when it has made `cuts[n]` tokens."""
-        name = f"cut after {cuts}"
-        self._cuts[name] = left = list(cuts)
+        name = self.plan_cuts(cuts)
         answer = await getattr(self.clients, api)(cue, name=name, **fields)
-        assert not left
+        assert not self._cuts[name]
         return answer
+
+    def plan_cuts(self, cuts):
+        """Returns the `cache_salt` of the request that will meet them."""
+        name = f"cut after {cuts}"
+        self._cuts[name] = list(cuts)
+        return name
 
     async def _serve(self, request):
         body = await request.json()
-        self._parser_calls += request.path.endswith("/derender")
+        self._parser_calls += request.path.endswith(("/derender", "/detokenize"))
         trial, reply = self._trial
         status, kind, content = reply if body == trial else await self._ask(request.path, body)
         if "event-stream" not in kind:

@@ -4,6 +4,8 @@ It is a GPT-2 with one layer of zeros, so the next token depends on its position
 position's embedding names a token of a script. The chat template pads or trims the conversation
 to the length at which the chosen script starts. So it needs no download, costs almost nothing a
 token, and has no near ties: any temperature gives the same answer.
+
+One that `sees` is a BLIP-2: the same as an OPT, behind a vision tower of zeros.
 """
 
 import json
@@ -19,6 +21,17 @@ PARSERS = ("--enable-auto-tool-choice", "--reasoning-parser=qwen3")
 _END = "<|im_end|>"
 _MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _PIECE = re.compile("|".join(_MARKERS) + r"| ?[A-Za-z0-9]+|.", re.DOTALL)
+_IMAGE = "<image>"
+_IMAGE_TOKENS = 4
+_ADDED = (*_MARKERS, _IMAGE, _END)
+_PROCESSOR = {
+    "processor_class": "Blip2Processor",
+    "num_query_tokens": _IMAGE_TOKENS,
+    "image_processor": {
+        "image_processor_type": "BlipImageProcessor",
+        "size": {"height": 16, "width": 16},
+    },
+}
 _WIDTH = 128
 _CONTEXT_TOKENS = 2**16
 _FIRST_PROMPT_TOKENS = 64
@@ -35,18 +48,19 @@ def call(name, **arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def scripted_server(folder, scripts, *arguments, tool_parser="qwen3_coder", **options):
+def scripted_server(folder, scripts, *arguments, tool_parser="qwen3_coder", sees=False, **options):
     """`scripts` maps a cue to an answer. The last cue that the conversation's JSON holds wins.
 
     The first script is also the answer where no cue is found.
     """
-    write_model(folder / "model", scripts)
+    write_model(folder / "model", scripts, sees=sees)
     return VllmServer(
         folder,
         *PARSERS,
         f"--tool-call-parser={tool_parser}",
         "--enable-scale-out",
         f"--max-model-len={_CONTEXT_TOKENS}",
+        *(["--chat-template-content-format=openai"] if sees else []),
         *arguments,
         model_name=MODEL,
         source=str(folder / "model"),
@@ -54,12 +68,12 @@ def scripted_server(folder, scripts, *arguments, tool_parser="qwen3_coder", **op
     )
 
 
-def write_model(folder, scripts):
+def write_model(folder, scripts, *, sees=False):
     folder.mkdir(exist_ok=True)
     answers = {cue: [*_tokens(text), _END] for cue, text in scripts.items()}
     used = {token for answer in answers.values() for token in answer}
-    words = sorted(used - {*_ALPHABET, *_MARKERS, _END})
-    ids = {token: i for i, token in enumerate([*_ALPHABET, *words, *_MARKERS, _END])}
+    words = sorted(used - {*_ALPHABET, *_ADDED})
+    ids = {token: i for i, token in enumerate([*_ALPHABET, *words, *_ADDED])}
     following = np.full(_CONTEXT_TOKENS, ids[_END])
     starts, start = {}, _FIRST_PROMPT_TOKENS
     for cue, answer in answers.items():
@@ -82,10 +96,14 @@ def write_model(folder, scripts):
         "eos_token": _END,
         "chat_template": _template(starts),
     }
+    weights = _weights(len(ids), following)
+    if sees:
+        config, weights = _as_blip(config, weights, ids[_IMAGE])
+        (folder / "processor_config.json").write_text(json.dumps(_PROCESSOR))
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "tokenizer.json").write_text(json.dumps(_tokenizer(ids)))
-    _save(folder / "model.safetensors", _weights(len(ids), following))
+    _save(folder / "model.safetensors", weights)
 
 
 def _alphabet():
@@ -109,10 +127,9 @@ def _tokenizer(ids):
     """It has no merges, so a prompt has a token for each byte."""
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [
-        {"id": ids[token], "content": token, "special": token == _END, **plain}
-        for token in (*_MARKERS, _END)
+        {"id": ids[token], "content": token, "special": token == _END, **plain} for token in _ADDED
     ]
-    vocabulary = {token: i for token, i in ids.items() if token not in (*_MARKERS, _END)}
+    vocabulary = {token: i for token, i in ids.items() if token not in _ADDED}
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     return {
         "version": "1.0",
@@ -130,7 +147,8 @@ def _template(starts):
         f"{{% set chosen = namespace(start={_FIRST_PROMPT_TOKENS}) %}}"
         f"{{% for cue, start in {cues} if cue in said %}}"
         "{% set chosen.start = start %}{% endfor %}"
-        "{{ ('.' * chosen.start + said)[-chosen.start:] }}"
+        """{% set images = said.count('{"type": "image"}') %}"""
+        f"{{{{ ('.' * chosen.start + said)[{_IMAGE_TOKENS} * images - chosen.start:] }}}}"
     )
 
 
@@ -150,6 +168,42 @@ def _weights(vocabulary_size, following):
         weights[f"h.0.{name}.weight"] = np.zeros((inputs * _WIDTH, outputs * _WIDTH))
         weights[f"h.0.{name}.bias"] = np.zeros(outputs * _WIDTH)
     return weights
+
+
+def _as_blip(gpt2, gpt2_weights, image_id):
+    sizes = {"hidden_size": _WIDTH, "num_attention_heads": 2, "num_hidden_layers": 0}
+    text = {name: gpt2[name] for name in ("vocab_size", "bos_token_id", "eos_token_id")}
+    text |= {"model_type": "opt", "architectures": ["OPTForCausalLM"], "ffn_dim": _WIDTH}
+    text |= {"num_hidden_layers": 1, "max_position_embeddings": _CONTEXT_TOKENS}
+    config = {
+        "architectures": ["Blip2ForConditionalGeneration"],
+        "model_type": "blip-2",
+        "image_token_index": image_id,
+        "num_query_tokens": _IMAGE_TOKENS,
+        "text_config": sizes | text,
+        "vision_config": sizes | {"image_size": 16, "patch_size": 16},
+        "qformer_config": sizes,
+    }
+    decoder, patches = "language_model.model.decoder.", "vision_model.embeddings."
+    layer = decoder + "layers.0."
+    weights = {
+        decoder + "embed_tokens.weight": gpt2_weights["wte.weight"],
+        # OPT counts positions from two.
+        decoder + "embed_positions.weight": np.pad(gpt2_weights["wpe.weight"], [(2, 0), (0, 0)]),
+        patches + "class_embedding": np.zeros((1, 1, _WIDTH)),
+        patches + "patch_embedding.weight": np.zeros((_WIDTH, 3, 16, 16)),
+        patches + "patch_embedding.bias": np.zeros(_WIDTH),
+        patches + "position_embedding": np.zeros((1, 2, _WIDTH)),
+        "query_tokens": np.zeros((1, _IMAGE_TOKENS, _WIDTH)),
+    }
+    norms = [decoder + "final_layer_norm", "vision_model.post_layernorm", "qformer.layernorm"]
+    norms += [layer + "self_attn_layer_norm", layer + "final_layer_norm"]
+    linears = ["language_projection", layer + "fc1", layer + "fc2"]
+    linears += [f"{layer}self_attn.{name}_proj" for name in ("q", "k", "v", "out")]
+    for name in norms + linears:
+        weight = np.ones(_WIDTH) if name in norms else np.zeros((_WIDTH, _WIDTH))
+        weights |= {f"{name}.weight": weight, f"{name}.bias": np.zeros(_WIDTH)}
+    return config, weights
 
 
 def _save(path, tensors):

@@ -42,7 +42,7 @@ from tokenyard_gateway.proxy.lifecycle import (
     State,
 )
 from tokenyard_gateway.proxy.lora import LoraLease, preloaded_route
-from tokenyard_gateway.proxy.parsed_streams import begin, continue_tokens
+from tokenyard_gateway.proxy.parsed_streams.generation import begin, continue_tokens
 from tokenyard_gateway.proxy.sink import Renames, Sink, renamed
 from tokenyard_gateway.routing.policies.base import USUAL_TTFT_S
 from tokenyard_gateway.routing.state.replica import InFlightRequest
@@ -261,7 +261,7 @@ class Exchange:
     async def _continue_tokens(self, attempt: Attempt, stream: ClientStream) -> bytes:
         relay = partial(self._relay, attempt)
         return await continue_tokens(
-            attempt, self._request, self._upstream({}), stream, relay, self._write
+            attempt, self._request, self._upstream, stream, relay, self._write
         )
 
     async def _send(

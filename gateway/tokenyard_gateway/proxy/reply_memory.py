@@ -22,6 +22,13 @@ class ReplyMemory:
         """Whether an unstreamed reply that has come this far may still be kept."""
         return reply_bytes <= _MAX_WHOLE_BYTES and self._resize(_WHOLE_COPIES * reply_bytes)
 
+    def holds_rendered(self, reply_bytes: int) -> bool:
+        """The same for a rendered prompt, which may take half of what is free."""
+        memory = self._http.memory
+        if memory and 2 * reply_bytes > memory.limit_bytes - memory.held_bytes + self._held_bytes:
+            return False
+        return self._resize(reply_bytes)
+
     def weigh(self, reader: StreamReader) -> None:
         """Without room, a stream first gives up what it keeps in order to be continued."""
         if not self._resize(reader.held_bytes):

@@ -18,6 +18,7 @@ from tokenyard_gateway.protocol.upstream import Changes, UpstreamRequest
 from tokenyard_gateway.transport.client.connection import ConnectionLostError
 from tokenyard_gateway.transport.client.pool import UnreachableError
 
+NO_ROOM = "--body-memory has no room to continue it"
 _TOKENIZE_TIMEOUT_S = 10.0
 _METRICS_TIMEOUT_S = 5.0
 
@@ -62,7 +63,7 @@ def hold_memory(request: InferenceRequest, size_bytes: int) -> None:
     try:
         request.http.hold(size_bytes)
     except GatewayError:
-        raise cut("--body-memory has no room to continue it") from None
+        raise cut(NO_ROOM) from None
 
 
 async def plan(request: Fields, stream: ClientStream, dialect: Dialect, pod: Pod) -> Resumption:

@@ -158,8 +158,8 @@ TOOL = {"type": "function", "function": {"name": "f"}}
     ("fields", "first", "engine", "says"),
     [
         ({"tools": [TOOL]}, chunk("a"), "vllm", "--enable-scale-out"),
-        ({"tools": [TOOL], "stop": "x"}, chunk("a"), "vllm", "stop strings"),
-        ({"tools": [TOOL], "n": 2}, chunk("a"), "vllm", "more than one choice"),
+        ({"tools": [TOOL], "stop": "x"}, chunk("a"), "vllm", "--enable-scale-out"),
+        ({"n": 2}, chunk("a"), "vllm", "more than one choice"),
         ({}, chunk(tool_calls=[{"index": 0}]), "vllm", "tool calls"),
         ({}, chunk(reasoning="hm"), "vllm", "reasoning"),
         ({"include_reasoning": False}, chunk("a"), "vllm", "reasoning"),

@@ -8,7 +8,15 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.agent_answers import APIS, REQUIRED, Clients, CuttingFleet, chunks_of, events_of
+from tests.support.agent_answers import (
+    APIS,
+    REQUIRED,
+    Clients,
+    CuttingFleet,
+    chunks_of,
+    events_of,
+    with_picture,
+)
 from tests.support.scripted_engine import (
     DONE,
     USAGE,
@@ -29,6 +37,7 @@ IDS = [token for choice in CHOICES for token in choice["token_ids"]]
 PROMPT = json.loads(RECORDINGS["messages-render.json"])["token_ids"]
 IN_FIRST_CALL = 35
 CUE = "two calls"
+TENSORS = {"features": {"kwargs_data": {"image": ["A" * 2**20]}}}
 
 
 class RecordedVllm:
@@ -143,13 +152,25 @@ async def test_a_grammar_that_the_client_did_not_ask_for_is_not_begun_in_its_mid
     assert (sampling["max_tokens"], sampling["min_tokens"]) == (500 - made, 50 - made)
 
 
-@pytest.mark.parametrize(
-    ("rendered", "says"),
-    [({"reasoning_ended": True}, "covers this model's reasoning"), ({"token_ids": [1]}, "prompt")],
-)
-async def test_what_would_go_on_wrongly_is_an_error(cutting, vllm, rendered, says):
-    vllm.rendered, vllm.rendered_sampling = rendered, {"structured_outputs": {"json": "{}"}}
-    with pytest.raises(openai.APIError, match=says):
+@pytest.mark.parametrize("api", APIS)
+async def test_a_grammar_that_covers_the_reasoning_starts_afresh(cutting, vllm, expected, api):
+    vllm.rendered_sampling = {"structured_outputs": {"structural_tag": "<|channel|>analysis"}}
+    for fields in {"tool_choice": REQUIRED[api]}, {"strict": True}:
+        assert await cutting.cut(api, CUE, [4, IN_FIRST_CALL], **fields) == expected
+    assert not vllm.continuations
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+async def test_hidden_reasoning_stays_hidden_across_a_cut(cutting, expected, api):
+    for cuts in [], [4], [13], [IN_FIRST_CALL]:
+        answer = await cutting.cut(api, CUE, cuts, include_reasoning=False, return_token_ids=True)
+        assert (answer["reasoning"], answer.get("ids", [])) == ("", [])
+        assert all(answer[name] == expected[name] for name in ("text", "calls", "usage"))
+
+
+async def test_a_prompt_that_the_next_pod_reads_differently_is_an_error(cutting, vllm):
+    vllm.rendered = {"token_ids": [1]}
+    with pytest.raises(openai.APIError, match="prompt"):
         await cutting.cut("chat", CUE, [IN_FIRST_CALL], tool_choice="required")
     assert not vllm.continuations
 
@@ -179,11 +200,26 @@ async def test_a_vllm_that_renders_but_cannot_parse_gets_the_request_itself(vllm
     assert not any("generate" in it.target for pod in fleet.pods for it in pod.requests)
 
 
-async def test_media_is_not_rendered_for_a_stream_that_has_not_been_cut(cutting):
-    picture = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
-    body = {"input": [{"role": "user", "content": [picture]}], "stream": True, "cache_salt": "-"}
-    reply = await cutting.gateway.http.post("/v1/responses", json=body)
-    assert reply.content == RECORDINGS["responses.sse"]
+@pytest.mark.parametrize("api", APIS)
+async def test_the_next_pod_gets_the_tensors_of_media(cutting, vllm, expected, api):
+    vllm.rendered = TENSORS
+    assert await cutting.cut(api, CUE, [IN_FIRST_CALL], **with_picture(api, CUE)) == expected
+    assert [it["features"] for it in vllm.continuations] == [TENSORS["features"]]
+
+
+@pytest.mark.parametrize("api", ["messages"])
+async def test_tensors_count_in_body_memory_until_they_are_sent(vllm, expected, api):
+    limits = {"body_memory_bytes": 3 * 2**20, "max_body_bytes": 2**20}
+    async with CuttingFleet(vllm, settings=limits) as fleet:
+        vllm.rendered = TENSORS
+        for _ in range(3):
+            assert await fleet.cut(api, CUE, [IN_FIRST_CALL], **with_picture(api, CUE)) == expected
+        vllm.rendered = {"features": {"kwargs_data": {"image": ["A" * 2**21]}}}
+        # Without room it is still answered, by the engine's own route.
+        assert await fleet.cut(api, CUE, [], **with_picture(api, CUE)) == expected
+        with pytest.raises(openai.APIError, match="--body-memory has no room"):
+            await fleet.cut("chat", CUE, [IN_FIRST_CALL], **with_picture("chat", CUE))
+    assert sum(it.target == "/v1/messages" for pod in fleet.pods for it in pod.requests) == 1
 
 
 async def test_a_generated_response_names_its_model_where_the_request_does_not(cutting, vllm):

@@ -30,6 +30,8 @@ class BlockStream(ClientStream):
         trace = self.transcript.trace
         if trace is None or block is not self._block or self.hold or self._unsent:
             return None
+        if self._lag_tokens:
+            return None
         if block is Block.CALL and call_index != self._call_index:
             return None
         trace.written_steps += token_ids

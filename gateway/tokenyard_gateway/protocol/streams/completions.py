@@ -74,13 +74,16 @@ class CompletionStream(ClientStream):
         self._show_final_usage = final_usage
         self._show_running_usage = running_usage
         self._show_ids = token_ids
-        self._hides_ids = False
+        self._hides_ids = self._hides_prompt_ids = False
         self._identity: dict[str, msgspec.Raw] | None = None
         self._usage_sent = False
         self._layout: Layout | None = None
 
-    def trace_tokens(self) -> None:
-        super().trace_tokens()
+    def trace_tokens(self, *, lag_tokens: int = 0, hides_reasoning: bool = False) -> None:
+        super().trace_tokens(lag_tokens=lag_tokens, hides_reasoning=hides_reasoning)
+        self._hides_prompt_ids = not self._show_ids
+        # As in vLLM: the ids would give the reasoning away.
+        self._show_ids &= not hides_reasoning
         self._hides_ids = not self._show_ids
 
     def feed(self, data: bytes) -> bytes:
@@ -104,12 +107,14 @@ class CompletionStream(ClientStream):
 
     def _feed_step(self, data: bytes) -> bytes:
         match = _ORDINARY_STEP.fullmatch(data)
-        if match is None or (self._show_running_usage and self._hides_ids):
+        if match is None or self._lag_tokens or (self._show_running_usage and self._hides_ids):
             return super().feed(data)
         head, text_kind, call_kind, ids, count, tail = match.groups()
         self.tokens = max(self.tokens, int(count))
         kind = text_kind or call_kind
-        if self._hides_ids:
+        if self._hides_reasoning and kind == b"reasoning":
+            data = b""
+        elif self._hides_ids:
             data = b'%b,"token_ids":null}]%b' % (head, tail) if kind else b""
         elif not self._show_running_usage:
             data = data[: match.end(4 if ids else 1) + len("}]")] + tail
@@ -143,7 +148,7 @@ class CompletionStream(ClientStream):
                 self._usage_sent = True
                 return self._pass_after_unsent(event) if self._show_final_usage else b""
         event = self._as_asked(event, data, chunk)
-        if finished:
+        if finished and (self._one_choice or not self._is_under_grammar):
             self.hold = Hold.NOTHING
             return self._pass_after_unsent(event)
         if not self.tokens:
@@ -153,7 +158,8 @@ class CompletionStream(ClientStream):
             return self._pass(event)
         choice = chunk.choices[0]
         delta = choice.delta or Delta(choice.text)
-        is_shown = delta.content or delta.more_than_text or not self._hides_ids
+        shows_more = delta.tool_calls if self._hides_reasoning else delta.more_than_text
+        is_shown = delta.content or shows_more or not self._hides_ids
         ids = b"" if choice.token_ids is None else _encode(choice.token_ids)
         return self.write(delta, ids, event + b"\n\n" if is_shown else b"")
 
@@ -176,10 +182,15 @@ class CompletionStream(ClientStream):
         fields = _decode_fields(data)
         if hides_usage:
             del fields["usage"]
-        if self._hides_ids and chunk.prompt_token_ids:
+        if self._hides_prompt_ids and chunk.prompt_token_ids:
             fields["prompt_token_ids"] = _NULL
-        if self._hides_ids and chunk.choices and chunk.choices[0].token_ids is not None:
+        has_ids = chunk.choices and chunk.choices[0].token_ids is not None
+        if self._hides_ids and (has_ids or (self._hides_reasoning and chunk.choices)):
             choices = [it | {"token_ids": _NULL} for it in _decode_choices(fields["choices"])]
+            if self._hides_reasoning and (delta := chunk.choices[0].delta) and delta.reasoning:
+                shown = _decode_fields(choices[0]["delta"])
+                del shown["reasoning"]
+                choices[0]["delta"] = msgspec.Raw(_encode(shown))
             fields["choices"] = msgspec.Raw(_encode(choices))
         return b"data: " + _encode(fields)
 

@@ -14,6 +14,8 @@ under a grammar is held until the answer is whole. `rewind` drops whatever a cut
 
 from abc import ABC, abstractmethod
 
+import msgspec
+
 from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.protocol.streams.chunks import Delta
 from tokenyard_gateway.protocol.streams.grammar import Hold
@@ -86,6 +88,10 @@ class ClientStream(StreamReader):
     def __init__(self, hold: Hold = Hold.NOTHING) -> None:
         super().__init__()
         self.hold = hold
+        self.holds_reasoning = False
+        """Whether `hold` takes in the reasoning too, and so all that follows it."""
+        self._hides_reasoning = False
+        self._lag_tokens = 0
         self.refused = False
         self.reasoning_tokens: int | None = None
         self.transcript = Transcript()
@@ -94,9 +100,14 @@ class ClientStream(StreamReader):
         self._has_begun = False
         self._is_under_grammar = False
 
-    def trace_tokens(self) -> None:
-        """Call it before the first read, if each step will come with its token ids."""
-        self.transcript = Transcript(is_complete=False, trace=Trace())
+    def trace_tokens(self, *, lag_tokens: int = 0, hides_reasoning: bool = False) -> None:
+        """Call it before the first read, if each step will come with its token ids.
+
+        They may run `lag_tokens` ahead of the step's text.
+        """
+        self._lag_tokens, self._hides_reasoning = lag_tokens, hides_reasoning
+        trace = Trace(said={} if lag_tokens else None)
+        self.transcript = Transcript(is_complete=False, trace=trace)
 
     def write(self, delta: Delta, token_ids: bytes, events: bytes | None = None) -> bytes:
         """Take one step of the answer, and return what the client may be sent now.
@@ -110,7 +121,9 @@ class ClientStream(StreamReader):
         if not has_output or self._withholds(is_call=delta.tool_calls, is_text=delta.content):
             return b""
         # A step may end in the grammar's first tokens. Only the next one shows that it did not.
-        return self._release(keep=1 if self.hold and self.transcript.trace else 0)
+        return self._release(
+            keep=1 + self._lag_tokens if self.hold and self.transcript.trace else 0
+        )
 
     def finish(self, finish_reason: str, stop_reason: int | str | None) -> bytes:
         """All that is left of an answer that was given to `write`."""
@@ -122,9 +135,13 @@ class ClientStream(StreamReader):
         self._unsent.clear()
         self._is_under_grammar = False
         if trace := self.transcript.trace:
-            self.tokens = sum(map(len, trace.steps()))
-            if had := self.reported:
-                self.reported = Usage(had.prompt_tokens, had.cached_tokens, self.tokens)
+            self.count_only(sum(map(len, trace.steps())))
+
+    def count_only(self, tokens: int) -> None:
+        """Those that were made after them are no part of the answer."""
+        self.tokens = tokens
+        if had := self.reported:
+            self.reported = Usage(had.prompt_tokens, had.cached_tokens, tokens)
 
     @property
     def held_bytes(self) -> int:
@@ -139,13 +156,14 @@ class ClientStream(StreamReader):
         self.hold, self._is_under_grammar = Hold.NOTHING, False
 
     def _withholds(self, *, is_call: object, is_text: object) -> bool:
-        if self.hold and (is_call or (is_text and self.hold is Hold.ANSWER)):
+        is_held = self.hold is Hold.ANSWER if is_text else self.holds_reasoning
+        if self.hold and (is_call or is_held):
             # Holding is of use only if another pod could carry on from what was sent.
             self._is_under_grammar = self.transcript.trace is not None or not self._has_begun
         return self._is_under_grammar
 
     def _release(self, keep: int = 0) -> bytes:
-        count = len(self._unsent) - keep
+        count = max(0, len(self._unsent) - keep)
         steps, self._unsent = self._unsent[:count], self._unsent[count:]
         return b"".join([self.send(*step) for step in steps])
 
@@ -161,7 +179,11 @@ class ClientStream(StreamReader):
             for call in delta.tool_calls or ():
                 if call.id and call.index == len(trace.call_ids):
                     trace.call_ids.append(call.id)
+            if trace.said is not None:
+                trace.note_text(delta)
         if events is None:
+            if self._hides_reasoning:
+                delta = msgspec.structs.replace(delta, reasoning=None)
             events = self._delta_events(delta, token_ids)
         if not events:
             return b""

@@ -75,8 +75,7 @@ def check_resumable(request: Fields, transcript: Transcript) -> None:
         raise CannotResumeError("hidden reasoning")
     offers_tools = request.get("tools") and request.get("tool_choice") != "none"
     if offers_tools or not transcript.is_complete:
-        why = "together with stop strings" if request.get("stop") else _WITHOUT_TOKENS
-        raise CannotResumeError(f"reasoning or tool calls {why}")
+        raise CannotResumeError(f"reasoning or tool calls {_WITHOUT_TOKENS}")
     # An engine holds back text that may begin a stop string, so the ids run ahead of it.
     if transcript.output_ids and request.get("stop"):
         raise CannotResumeError("token ids and stop strings together")

@@ -21,8 +21,7 @@ from msgspec import Raw
 from tokenyard_gateway.protocol.endpoints import Api
 from tokenyard_gateway.protocol.json_body import JsonBody
 from tokenyard_gateway.protocol.request import InferenceRequest
-from tokenyard_gateway.protocol.streams.chunks import Choice, Chunk
-from tokenyard_gateway.protocol.streams.grammar import Hold
+from tokenyard_gateway.protocol.streams.grammar import Hold, output_to_hold
 from tokenyard_gateway.protocol.streams.messages import MessagesStream
 from tokenyard_gateway.protocol.streams.reader import ClientStream
 from tokenyard_gateway.protocol.streams.response_items import Tools
@@ -30,13 +29,12 @@ from tokenyard_gateway.protocol.streams.responses import ResponsesStream
 from tokenyard_gateway.protocol.streams.resumption import CHAT_PATH, CannotResumeError, Fields
 from tokenyard_gateway.protocol.streams.transcript import Trace
 from tokenyard_gateway.protocol.upstream import Changes
+from tokenyard_gateway.transport.client.connection import Body
 
 RENDER = b"/render"
 GENERATE_PATH = b"/inference/v1/generate"
-DERENDER_PATH = b"/v1/chat/completions/derender"
+PING: Changes = {"messages": [{"role": "user", "content": "ping"}]}
 
-_STOP_FIELDS = ("stop", "stop_sequences")
-"""An engine holds back text that may begin a stop string, so the ids run ahead of the text."""
 _UNTRACED_FIELDS = ("logprobs", "top_logprobs", "logprob_token_ids", "use_beam_search", "echo")
 _NATIVE_RESPONSE_FIELDS = ("top_logprobs", "enable_response_messages", "prompt", "background")
 # An engine may run tools of other types itself.
@@ -53,7 +51,6 @@ _ECHOED_FIELDS: Fields = {
     "background": False,
 }
 _ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
-_DECODING_FIELDS = ("stop_token_ids", "ignore_eos", "skip_special_tokens")
 _STREAMED = {
     "stream": True,
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
@@ -81,19 +78,12 @@ class _Settings(msgspec.Struct):
     parse_context: Fields | None = None
 
 
-class _Derendered(msgspec.Struct):
-    chunk: Chunk
-    stream_state: dict[str, Raw]
-
-
 _decode_settings = msgspec.json.Decoder(_Settings).decode
-_decode_derendered = msgspec.json.Decoder(_Derendered).decode
 
 
 def trial_request(model: str) -> tuple[bytes, bytes]:
     """Its reply is for `routes_shown_by`."""
-    body = {"model": model, "messages": [{"role": "user", "content": "ping"}], "max_tokens": 1}
-    return CHAT_PATH + RENDER, _encode(body)
+    return CHAT_PATH + RENDER, _encode({"model": model, **PING, "max_tokens": 1})
 
 
 def routes_shown_by(rendered: bytes) -> TokenRoutes:
@@ -108,18 +98,45 @@ def routes_shown_by(rendered: bytes) -> TokenRoutes:
     return TokenRoutes.WITH_REASONING if reasons else TokenRoutes.PRESENT
 
 
+def is_parsed(request: InferenceRequest, routes: TokenRoutes) -> bool:
+    """Whether its answer is a stream that may have reasoning or calls."""
+    if request.body is None or not request.streamed:
+        return False
+    has_markup = routes is TokenRoutes.WITH_REASONING or bool(_offers_tools(request))
+    return has_markup and request.endpoint.api in (Api.CHAT, Api.MESSAGES, Api.RESPONSES)
+
+
+def _offers_tools(request: InferenceRequest) -> object:
+    assert request.body is not None
+    is_response = request.endpoint.api is Api.RESPONSES
+    return request.body.peek("tools") or (is_response and _response_tools(request.body))
+
+
+def hides_reasoning(request: InferenceRequest) -> bool:
+    """vLLM would hide the ids with it. So it is asked to show both, and the gateway hides them."""
+    body = request.body
+    return bool(
+        body
+        and request.endpoint.api is not Api.MESSAGES
+        and (body.get("include_reasoning") is False)
+    )
+
+
+def shown_reasoning(request: InferenceRequest) -> Changes:
+    return {"include_reasoning": True} if hides_reasoning(request) else {}
+
+
 def is_traced(request: InferenceRequest, routes: TokenRoutes) -> bool:
     """Whether to keep the token ids of its answer, on a pod that has `routes`."""
     body, api = request.body, request.endpoint.api
     if routes is TokenRoutes.ABSENT or body is None or not request.streamed:
         return False
-    if api is not Api.RESPONSES:
-        is_parsed = routes is TokenRoutes.WITH_REASONING or body.peek("tools")
-        if api not in (Api.CHAT, Api.MESSAGES) or not is_parsed:
-            return False
-    if body.get("include_reasoning") is False or request.count_answers() > 1:
+    if not (api is Api.RESPONSES or is_parsed(request, routes)) or request.count_answers() > 1:
         return False
-    return not any(map(body.get, (*_STOP_FIELDS, *_UNTRACED_FIELDS)))
+    # There vLLM lets the model do no reasoning. The whole answer is held, so it can start afresh.
+    if api is Api.CHAT and hides_reasoning(request) and output_to_hold(body) is Hold.ANSWER:
+        return False
+    return not any(map(body.get, _UNTRACED_FIELDS))
 
 
 def is_generated(request: InferenceRequest, routes: TokenRoutes) -> bool:
@@ -127,8 +144,8 @@ def is_generated(request: InferenceRequest, routes: TokenRoutes) -> bool:
     body, api = request.body, request.endpoint.api
     if routes is TokenRoutes.ABSENT or body is None or not request.route.generates:
         return False
-    # Rendered media is tensors, many times its size, which only a cut is worth carrying.
-    if request.route.has_media:
+    # Rendered media is tensors, many times its size. Plain text can go on without them.
+    if request.route.has_media and not is_parsed(request, routes):
         return False
     if api is not Api.RESPONSES or not request.streamed:
         return api is Api.MESSAGES and is_traced(request, routes)
@@ -143,13 +160,13 @@ def is_generated(request: InferenceRequest, routes: TokenRoutes) -> bool:
 class Rendered:
     """A pod's reply to `ROUTE/render`. It lasts for one attempt."""
 
-    def __init__(self, reply: bytes, request: InferenceRequest) -> None:
+    def __init__(self, reply: bytes | bytearray, request: InferenceRequest) -> None:
         """Raises `ValueError` if it is no such reply."""
         assert request.body is not None
         self._body = request.body
         self._fields = _decode_fields(reply)
-        self.size_bytes = len(reply)
         self.settings = settings = _decode_settings(reply)
+        settings.token_ids = settings.token_ids.copy()
         self.prompt_tokens = bytes(settings.token_ids).count(b",") + 1
         is_response = request.endpoint.api is Api.RESPONSES
         self._tools = Tools(_response_tools(self._body) if is_response else [])
@@ -163,25 +180,27 @@ class Rendered:
         elif isinstance(stream, ResponsesStream):
             stream.begin(self._opening | {"model": model}, self._tools)
 
-    def answer(self, changes: Changes) -> bytes:
+    def answer(self, changes: Changes) -> Body:
         """The body that generates it, as deltas with their ids."""
         own = {"output_mode": "derender", "parse_context": self.parse_context}
-        return _encode({**self._fields, **_STREAMED, **own, **changes})
+        return self._generation({**own, **changes})
 
     def remaining_tokens(self, stream: ClientStream) -> int:
         return max(0, int(self.settings.sampling_params["max_tokens"]) - stream.tokens)
 
-    def rest_of_answer(self, stream: ClientStream, trace: Trace) -> bytes:
+    def rest_of_answer(self, stream: ClientStream, trace: Trace) -> Body:
         """The body that generates the ids after those of `trace`."""
         if stream.reported and stream.reported.prompt_tokens != self.prompt_tokens:
             raise CannotResumeError("a prompt that the next pod reads differently")
         sampling = {**self.settings.sampling_params, "max_tokens": self.remaining_tokens(stream)}
         if least := sampling.get("min_tokens"):
             sampling["min_tokens"] = max(0, least - stream.tokens)
+        if trace.said is not None:
+            sampling.pop("stop", None)
         if stream.hold is Hold.NOTHING:
             # One that the engine adds unasked was not held back, so it would start in its middle.
             sampling.pop("structured_outputs", None)
-        elif trace.has_reasoning and self._has_reasoning_in_grammar:
+        elif trace.has_reasoning and self.has_reasoning_in_grammar:
             raise CannotResumeError("a grammar that covers this model's reasoning")
         made = b"".join([b",%d" % token for step in trace.steps() for token in step])
         own = {
@@ -191,10 +210,17 @@ class Rendered:
             # Unset, the engine looks for the end of reasoning in what is now the prompt.
             "reasoning_ended": self.settings.reasoning_ended or None,
         }
-        return _encode({**self._fields, **_STREAMED, **own})
+        return self._generation(own)
+
+    def _generation(self, own: Changes) -> Body:
+        """Only once: it lets go of the reply, so that media's tensors are freed with the body."""
+        fields, self._fields = self._fields, {}
+        features = fields.pop("features", Raw(b"null"))
+        rest = memoryview(_encode({**fields, **_STREAMED, **own}))[1:]
+        return [b'{"features":', memoryview(features), b",", rest]
 
     @property
-    def _has_reasoning_in_grammar(self) -> bool:
+    def has_reasoning_in_grammar(self) -> bool:
         grammar = self.settings.sampling_params.get("structured_outputs")
         is_harmony = "<|channel|>" in str(grammar)
         return bool(grammar and (self.settings.reasoning_ended or is_harmony))
@@ -209,7 +235,7 @@ class Rendered:
             "tools": functions or None,
             "tool_choice": choice if functions else "none",
             "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
-            "include_reasoning": body.get("include_reasoning") is not False,
+            "include_reasoning": True,
             **(self.settings.reasoning_parser_kwargs or {}),
         }
 
@@ -226,67 +252,6 @@ class Rendered:
             **{name: sampling.get(name) for name in _ECHOED_SAMPLING},
             "max_output_tokens": sampling.get("max_tokens"),
         }
-
-
-class Replay:
-    """The parser's state, which the gateway carries between calls to derender in one attempt."""
-
-    def __init__(self, rendered: Rendered, trace: Trace) -> None:
-        settings, context = rendered.settings, rendered.parse_context
-        with_tools = ("tools", "tool_choice", "parallel_tool_calls") if context.get("tools") else ()
-        sampling = settings.sampling_params
-        chat_request = {
-            "messages": [{"role": "user", "content": ""}],
-            "chat_template_kwargs": context.get("chat_template_kwargs"),
-            **{name: context[name] for name in with_tools},
-            **{name: sampling[name] for name in _DECODING_FIELDS if name in sampling},
-        }
-        self._constant = {
-            "stream": True,
-            "model": settings.model,
-            "prompt_token_ids": settings.token_ids,
-            "chat_request": Raw(_encode(chat_request)),
-        }
-        steps = trace.steps()
-        self._earlier_ids = [token for step in steps for token in step]
-        self._is_plain = not (trace.call_ids or trace.has_reasoning)
-        self._state: Fields = {
-            "output_token_ids": self._earlier_ids,
-            "output_chunk_lens": [len(step) for step in steps],
-            "role_sent": True,
-            "tools_streamed": bool(trace.call_ids),
-            "last_tool_call_ids": list(trace.call_ids),
-        }
-
-    def warm_up(self) -> bytes | None:
-        """A model with no parser replays nothing, so its decoder must be shown the text so far."""
-        return self._body(Choice(token_ids=self._earlier_ids), None) if self._is_plain else None
-
-    def warmed_up(self, reply: bytes) -> None:
-        self._state = _decode_derendered(reply).stream_state | self._state
-
-    def request(self, steps: list[Choice]) -> tuple[bytes, list[int]]:
-        """The body that parses `steps` as one, and their ids."""
-        ids = [token for step in steps for token in step.token_ids or ()]
-        return self._body(msgspec.structs.replace(steps[-1], token_ids=ids), self._state), ids
-
-    def parsed(self, reply: bytes, steps: int) -> Chunk | None:
-        """None if fewer steps must be tried, since text and calls in one delta have no order."""
-        derendered = _decode_derendered(reply)
-        if len(derendered.chunk.choices) != 1:
-            raise ValueError("not one choice")
-        delta = derendered.chunk.choices[0].delta
-        if steps > 1 and delta and delta.tool_calls and (delta.content or delta.reasoning):
-            return None
-        self._state = derendered.stream_state
-        return derendered.chunk
-
-    def _body(self, step: Choice, state: Fields | None) -> bytes:
-        ending = {"finish_reason": step.finish_reason, "stop_reason": step.stop_reason}
-        choice = {"index": 0, "token_ids": step.token_ids, **ending}
-        # Given any usage, it counts the tokens of reasoning in the whole answer.
-        chunk: Fields = {"choices": [choice], "usage": {} if step.finish_reason else None}
-        return _encode({**self._constant, "generate_chunk": chunk, "stream_state": state})
 
 
 def _response_tools(body: JsonBody) -> list[Fields]:

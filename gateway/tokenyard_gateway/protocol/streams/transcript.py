@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from tokenyard_gateway.protocol.streams.chunks import Delta
+
+Part = str | int
+"""Of an answer: "reasoning", "content", or the index of a call, for its arguments."""
 BYTES_PER_TOKEN_ID = 40
 """In a list."""
 _decode_steps = msgspec.json.Decoder(list[list[int]]).decode
@@ -17,6 +21,23 @@ class Trace:
     """A JSON array of token ids for each of the engine's steps, with nothing between them."""
     call_ids: list[str] = field(default_factory=list)
     has_reasoning: bool = False
+    said: dict[Part, bytearray] | None = None
+    """The client's text, kept only where stop strings let the tokens run ahead of it."""
+
+    def note_text(self, delta: Delta) -> None:
+        assert self.said is not None
+        pieces: list[tuple[Part, str | None]]
+        pieces = [("reasoning", delta.reasoning), ("content", delta.content)]
+        pieces += [
+            (it.index, it.function.arguments) for it in delta.tool_calls or () if it.function
+        ]
+        for part, piece in pieces:
+            if piece:
+                self.said.setdefault(part, bytearray()).extend(str(piece).encode())
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self.written_steps) + sum(map(len, (self.said or {}).values()))
 
     def steps(self) -> list[list[int]]:
         steps = _decode_steps(b"[%b]" % bytes(self.written_steps).replace(b"][", b"],["))
@@ -49,5 +70,5 @@ class Transcript:
     @property
     def held_bytes(self) -> int:
         ids = len(self.prompt_ids or ()) + len(self.output_ids)
-        traced_bytes = len(self.trace.written_steps) if self.trace else 0
+        traced_bytes = self.trace.held_bytes if self.trace else 0
         return BYTES_PER_TOKEN_ID * ids + len(self.text) + traced_bytes

@@ -5,7 +5,7 @@ import functools
 import ssl
 import weakref
 from collections import deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from urllib.parse import urlsplit
 
 from tokenyard_gateway.transport.client.connection import Body, Connection
@@ -65,20 +65,26 @@ class ConnectionPool:
 
     async def fetch(self, target: bytes, body: Body | None, timeout_s: float) -> tuple[int, bytes]:
         """GET, or POST a JSON body, and return the whole reply."""
+        parts: list[bytes] = []
+        return await self.fetch_into(parts.append, target, body, timeout_s), b"".join(parts)
+
+    async def fetch_into(
+        self, keep: Callable[[bytes], None], target: bytes, body: Body | None, timeout_s: float
+    ) -> int:
+        """Returns the status. `keep` is given each part of the reply, and may raise to end it."""
         deadline = self._loop.time() + timeout_s
         if body is None:
             connection = await self.send(b"GET", target, b"", b"")
         else:
             connection = await self.send(b"POST", target, JSON_HEADERS, body)
         try:
-            parts = []
             while part := await connection.read(deadline):
-                parts.append(part)
+                keep(part)
         except BaseException:
             connection.close()
             raise
         self.release(connection)
-        return connection.status, b"".join(parts)
+        return connection.status
 
     def close(self) -> None:
         while self._idle:

@@ -200,20 +200,28 @@ def derendered(body: Derender, model: str) -> Json:
     if body.stream and len(generated.choices) > 1:
         raise RequestError("A chunk may hold one choice: each has a state of its own.")
     state = body.stream_state or _StreamState()
-    choices = [_derender_choice(choice, body, state) for choice in generated.choices]
+    parsers = [
+        replies.parser_for(body.chat_request, state.last_tool_call_ids) for _ in generated.choices
+    ]
+    pairs = zip(generated.choices, parsers, strict=True)
+    choices = [_derender_choice(choice, parser, body, state) for choice, parser in pairs]
     reply = {"id": generated.request_id, "created": int(time.time()), "model": model}
     if body.stream:
-        own = {"object": "chat.completion.chunk", "choices": choices, "usage": generated.usage}
+        details = {"reasoning_tokens": sum(parser.reasoning_tokens for parser in parsers)}
+        counts = generated.usage
+        counts = None if counts is None else {**counts, "completion_tokens_details": details}
+        own = {"object": "chat.completion.chunk", "choices": choices, "usage": counts}
         return {"chunk": reply | own, "stream_state": state}
     made = sum(len(choice.token_ids or ()) for choice in generated.choices)
     usage = replies.token_usage(body.prompt_tokens or 0, made)
     return reply | {"object": "chat.completion", "choices": choices, "usage": usage}
 
 
-def _derender_choice(choice: _GeneratedChoice, body: Derender, state: _StreamState) -> Json:
+def _derender_choice(
+    choice: _GeneratedChoice, parser: Parser, body: Derender, state: _StreamState
+) -> Json:
     """Moves `state` on, if this is a stream."""
     ids = choice.token_ids or []
-    parser = replies.parser_for(body.chat_request, state.last_tool_call_ids)
     parser.feed(fake_model.from_ids(state.output_token_ids))
     tokens = fake_model.from_ids(ids)
     entry = _parsed(parser, tokens, choice.finish_reason, body.chat_request, body.stream)
