@@ -337,12 +337,14 @@ class Router:
         """What other gateways should hear. Call it about every 50 ms, and send that at once."""
         self._peers.open_outbox()
         self._decide_waiting(now)
-        return self._peers.drain(self._queue.held_up or self._background.held_up, now)
+        held_up = self._queue.held_up or self._background.held_up
+        return self._peers.drain(held_up, self._queue.gates.closures(now), now)
 
     def apply_updates(self, gateway_id: str, updates: Updates, now: float) -> None:
         """Take in another gateway's batch. Its id must change when it restarts."""
         self._peers.apply(gateway_id, updates, now)
         self._accounts.hear(updates, now)
+        self._queue.gates.hear(updates.closures, now)
         self._background_accounts.hear(updates, now)
 
     def snapshot(self) -> list[ReplicaSnapshot]:

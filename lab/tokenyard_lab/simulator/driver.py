@@ -53,6 +53,8 @@ class History:
     decisions: Sequence[tuple[float, Explanation]] = ()
     replica_hours: Mapping[str, float] = field(default_factory=dict)
     """By offering, up to the last arrival."""
+    decided: Sequence[tuple[float, int, bool]] = ()
+    """For each try: when it was placed or refused, its request's number, and whether placed."""
     batch: BatchProgress | None = None
     """How far it had come when the last request of the trace ended."""
 
@@ -85,6 +87,7 @@ class _Simulation:
         self._next_turns = trace.next_turns()
         self._follow_ups = {turn.number for turn in self._next_turns.values()}
         self._outcomes: dict[int, Outcome] = {}
+        self._decided: list[tuple[float, int, bool]] = []
         self._held: set[int] = set()
         self._found_slow_at_s: dict[str, float] = {}
         self._adapter_meter = AdapterMeter()
@@ -110,7 +113,9 @@ class _Simulation:
         while len(self._outcomes) < len(requests):
             self._clock.run_next()
         outcomes = [self._outcomes[number] for number in range(len(requests))]
-        history = partial(History, outcomes, self._found_slow_at_s, len(self._held))
+        history = partial(
+            History, outcomes, self._found_slow_at_s, len(self._held), decided=self._decided
+        )
         if self._batch:
             history = partial(history, batch=self._batch.progress)
         if operator is None:
@@ -165,6 +170,7 @@ class _Simulation:
     ) -> None:
         if self._batch and number < 0:
             return self._batch.dispatch(gateway, number, decision)
+        self._decided.append((self._clock.now_s, number, isinstance(decision, InFlightRequest)))
         if isinstance(decision, Refusal):
             if gateway is self._cluster.gateways[self._gateway_of[number]]:
                 return self._refuse(number, decision)

@@ -15,6 +15,7 @@ import msgspec
 from tokenyard_core.latency.fit import Span
 from tokenyard_gateway.routing.learning.calibration import Calibration
 from tokenyard_gateway.routing.peers.turn_taking import Turns
+from tokenyard_gateway.routing.queues.session_gates import Closure
 from tokenyard_gateway.routing.state.overload import Overload, Tally
 from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
 from tokenyard_gateway.routing.state.sessions import Sessions
@@ -59,6 +60,7 @@ class Updates(msgspec.Struct, array_like=True, frozen=True):
     """If present, all of them."""
     held_up: Share | None = None
     """The tenant whose turn it is there, if it finds no room."""
+    closures: list[Closure] = []
 
 
 class Outbox:
@@ -88,12 +90,14 @@ class Outbox:
     def measured(self, replica: str, span: Span, elapsed_s: float) -> None:
         self._timings.append(Timing(replica, span, elapsed_s))
 
-    def drain(self, tally: Tally, held_up: Share | None, now: float) -> Updates | None:
+    def drain(
+        self, tally: Tally, held_up: Share | None, closures: list[Closure], now: float
+    ) -> Updates | None:
         open_requests = None
         if now >= self._restate_at:
             self._restate_at = now + _RESTATE_EVERY_S
             open_requests = [_describe(id_, sent, ()) for sent, id_ in self._ids.items()]
-        elif not (self._placed or self._first_tokens or self._finished or held_up):
+        elif not (self._placed or self._first_tokens or self._finished or held_up or closures):
             return None
         placed = [_describe(id_, sent, sent.request.blocks) for id_, sent in self._placed]
         updates = Updates(
@@ -104,6 +108,7 @@ class Outbox:
             tally,
             open_requests,
             held_up,
+            closures,
         )
         for unsent in self._placed, self._first_tokens, self._finished, self._timings:
             unsent.clear()
@@ -162,8 +167,8 @@ class Peers:
             self._calibration.on_span = self.outbox.measured
         return self.outbox
 
-    def drain(self, held_up: Share | None, now: float) -> Updates | None:
-        updates = self.open_outbox().drain(self._overload.tally(), held_up, now)
+    def drain(self, held_up: Share | None, closures: list[Closure], now: float) -> Updates | None:
+        updates = self.open_outbox().drain(self._overload.tally(), held_up, closures, now)
         self.turns.taken(bool(updates and updates.placed), now)
         return updates
 

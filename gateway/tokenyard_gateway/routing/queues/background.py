@@ -61,8 +61,9 @@ class BackgroundQueue:
         assert request.share
         waiting = Waiting(matched, request.share)
         if self._lines.waiting >= MAX_BACKGROUND and not request.made_tokens:
-            if not (newest := self._lines.push_out_for(waiting)):
+            if (newest := self._lines.surplus(waiting)) is waiting:
                 return _TOO_MANY
+            self._lines.remove(newest)
             self._pushed_out.append(newest)
         if request.tier is ServiceTier.FLEX:
             # One that keeps what it has made will end, however often it is evicted.

@@ -1,7 +1,7 @@
 """Where requests stand while they wait: a line for each `Share`, in order of deadline."""
 
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -71,21 +71,24 @@ class Lines:
         self.waiting = 0
         return everyone
 
-    def time_out(self, line: Line, arrived_before: float, refusal: Refusal) -> Outcomes:
+    def time_out(
+        self, line: Line, arrived_before: float, refuse: Callable[[Waiting], Refusal | None]
+    ) -> Outcomes:
         while (
-            line and (oldest := (line.late or line.hopeful)[0]).matched.arrived_at < arrived_before
+            line
+            and (oldest := (line.late or line.hopeful)[0]).matched.arrived_at < arrived_before
+            and (refusal := refuse(oldest))
         ):
             self.remove(oldest)
             yield oldest, refusal
 
-    def push_out_for(self, newcomer: Waiting) -> Waiting | None:
-        """The newest request of the last and most crowded line, unless that is the newcomer's."""
+    def surplus(self, newcomer: Waiting) -> Waiting:
+        """Who must leave a full queue: the newest of the last and most crowded line."""
         last = max(self.by_share, key=self._crowding)
         if self._crowding(last) <= self._crowding(newcomer.share):
-            return None
+            return newcomer
         line = self.by_share[last]
-        self.remove(newest := (line.hopeful or line.late)[-1])
-        return newest
+        return (line.hopeful or line.late)[-1]
 
     def _crowding(self, share: Share) -> tuple[Order, float]:
         return share.order, len(self.by_share.get(share, ())) / share.weight

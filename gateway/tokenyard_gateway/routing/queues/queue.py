@@ -66,6 +66,7 @@ class Queue:
         self.too_long = LongPrompts[Waiting]()
         self._lines = Lines()
         self._shedding = Shedding(context, overload, self._lines)
+        self.gates = self._shedding.gates
         self._deferred: list[Waiting] = []
         self._pushed_out: dict[Waiting, Refusal] = {}
         self._held_up: Share | None = None
@@ -104,12 +105,14 @@ class Queue:
             self.too_long.add(waiting := Waiting(matched, share), context_tokens, now)
             return waiting
         if self.wake_timeout_s is not None:
-            return self._join(Waiting(matched, share))
+            return self._join(Waiting(matched, share), now)
         competing = self._accounts.are_competing(
             now, self._guards_targets()
         ) or self._accounts.gives_way(share, now)
         if not self._may_wait(matched, competing):
-            return self.policy.choose(matched, replicas, now)
+            return self._shedding.at_gate(matched, now) or self.policy.choose(
+                matched, replicas, now
+            )
         self._overload.arrived(self._context.patience_s, now)
         if defer and not competing and len(self) < MAX_WAITING:
             self._deferred.append(waiting := Waiting(matched, share))
@@ -202,8 +205,8 @@ class Queue:
         if forecast and not waiting.sheddable:
             if self._lines.waiting >= MAX_WAITING or not self._room.targets_in_reach(now):
                 return forecast.replica
-            return self._join(waiting, is_late=True)
-        return self._join(waiting)
+            return self._join(waiting, now, is_late=True)
+        return self._join(waiting, now)
 
     def _is_preceded(self, share: Share, now: float) -> bool:
         """By another line, here or at another gateway. It may overtake its own."""
@@ -225,14 +228,17 @@ class Queue:
             return self.policy.choose(matched, replicas, now)
         return replica
 
-    def _join(self, waiting: Waiting, is_late: bool = False) -> Waiting | Refusal:
+    def _join(self, waiting: Waiting, now: float, is_late: bool = False) -> Waiting | Refusal:
         is_asleep = self.wake_timeout_s is not None
         if self._lines.waiting >= (MAX_HELD if is_asleep else MAX_WAITING):
-            refusal = _TOO_MANY_HELD if is_asleep else self._shedding.refusal()
             self._overload.late += not is_asleep
-            if not (newest := self._lines.push_out_for(waiting)):
+            last = self._lines.surplus(waiting)
+            refusal = _TOO_MANY_HELD if is_asleep else self._shedding.refuse(last.matched, now)
+            if refusal and last is waiting:
                 return refusal
-            self._pushed_out[newest] = refusal
+            if refusal:
+                self._lines.remove(last)
+                self._pushed_out[last] = refusal
         self._lines.insert(waiting, is_late)
         return waiting
 
@@ -277,10 +283,10 @@ class Queue:
         matched = waiting.matched
         if not (replicas := self._candidates(matched, now)):
             return NO_BACKEND
+        if refusal := self._shedding.on_turn(waiting, now, competing):
+            return refusal
         if not self._may_wait(matched, competing) or (waiting.was_held and not competing):
             return self.policy.choose(matched, replicas, now)
-        if refusal := self._shedding.on_turn(waiting, competing):
-            return refusal
         if competing:
             return self._spare_room(matched, waiting.share, replicas, now)
         forecast, has_room = self._room.alone(matched, replicas, now, is_late)
@@ -288,19 +294,23 @@ class Queue:
             return forecast.replica
         if forecast.own_miss >= 1 and not is_late:
             self._lines.demote(waiting)
-            return self._shedding.on_late(waiting, competing)
+            return self._shedding.on_late(waiting, now, competing)
         return None
 
     def _sweep(self, line: Line, now: float, competing: bool) -> Outcomes:
         """Deals with those whose time has run out, room or no room."""
         deadline_s = self._context.deadline_s
         if self.wake_timeout_s is not None:
-            yield from self._lines.time_out(line, now - self.wake_timeout_s, _WAKE_TIMEOUT)
+            yield from self._lines.time_out(
+                line, now - self.wake_timeout_s, lambda _: _WAKE_TIMEOUT
+            )
             return
         # Speeds that are not learned yet are good enough to wait on, but not to shed by.
         can_judge = self._context.has_target and self._calibration.learned
         if not can_judge or (competing and not self._room.targets_in_reach(now)):
-            yield from self._lines.time_out(line, now - _LONGEST_WAIT_S, self._shedding.refusal())
+            yield from self._lines.time_out(
+                line, now - _LONGEST_WAIT_S, lambda it: self._shedding.refuse(it.matched, now)
+            )
             return
         hopeful_since = now - deadline_s * (_HOPEFUL_FOR_DEADLINES if competing else 1.0)
         while line.hopeful and line.hopeful[0].matched.arrived_at < hopeful_since:
@@ -308,20 +318,22 @@ class Queue:
         for waiting in line.late.copy():
             if (waited_s := now - waiting.matched.arrived_at) <= deadline_s:
                 return
-            outcome: Replica | Refusal | None = self._shedding.on_late(waiting, competing)
+            outcome: Replica | Refusal | None = self._shedding.on_late(waiting, now, competing)
             if not outcome and waited_s > self._context.patience_s:
                 outcome = self._expire(waiting, now, competing)
             if outcome:
                 self._lines.remove(waiting)
                 yield waiting, outcome
 
-    def _expire(self, waiting: Waiting, now: float, competing: bool) -> Replica | Refusal:
+    def _expire(self, waiting: Waiting, now: float, competing: bool) -> Replica | Refusal | None:
+        if refusal := self._shedding.at_gate(waiting.matched, now):
+            return refusal
         replicas = self._candidates(waiting.matched, now)
         if replicas and not competing:
             # It may have spent its time elsewhere, as on a prefill pod, while there is room here.
             forecast, has_room = self._room.alone(waiting.matched, replicas, now, is_late=True)
             if has_room:
                 return forecast.replica
-        if refusal := self._shedding.on_expiry(waiting, competing):
-            return refusal
+        if self._shedding.sheds_expired(waiting, competing):
+            return self._shedding.refuse(waiting.matched, now)
         return self.policy.choose(waiting.matched, replicas, now) if replicas else NO_BACKEND

@@ -5,14 +5,18 @@ until few are. Only then, or with the queue full, is anything refused. A lone te
 then refused while its line is long, whatever their size: retries first, and the next turns of
 sessions last. Of competing tenants, whoever turns out late is refused, and so is a new session
 while its tenant has the next turn of another waiting.
+
+All of that gives way to `session_gates.py`: a next turn waits on, or joins its line, until its
+tenant's new sessions have been shut out.
 """
 
 from math import inf
 
 from tokenyard_gateway.routing.policies.base import MatchedRequest, RoutingContext
 from tokenyard_gateway.routing.queues.lines import Lines, Waiting
+from tokenyard_gateway.routing.queues.session_gates import SessionGates
 from tokenyard_gateway.routing.state.overload import Overload
-from tokenyard_gateway.routing.types import Refusal
+from tokenyard_gateway.routing.types import NO_SHARE, Refusal
 
 _NEW_SESSION_PLACES = 1
 _FOLLOW_UP_PLACES = 2
@@ -27,43 +31,58 @@ class Shedding:
         self._overload = overload
         self._lines = lines
         self._first_try_refused_at = -inf
+        self.gates = SessionGates()
 
-    def refusal(self) -> Refusal:
-        return Refusal("overloaded", retry_after_s=min(self._context.patience_s / 2, 30.0))
+    def refuse(self, matched: MatchedRequest, now: float) -> Refusal | None:
+        """None for a next turn that may not be refused yet."""
+        retry_after_s = min(self._context.patience_s / 2, 30.0)
+        share = matched.request.share or NO_SHARE
+        if matched.is_follow_up and not self.gates.may_refuse_turn(share, retry_after_s, now):
+            return None
+        return Refusal("overloaded", retry_after_s)
 
-    def on_arrival(self, matched: MatchedRequest, now: float, competing: bool) -> Refusal | None:
-        if self._overload.active and not competing and self._turns_away(matched, now):
-            self._overload.late += 1
-            return self.refusal()
+    def at_gate(self, matched: MatchedRequest, now: float) -> Refusal | None:
+        """Nothing is placed without passing here. A prefill pod's work is not thrown away."""
+        request = matched.request
+        is_new_session = request.generates and not (matched.is_follow_up or request.prefilled)
+        if is_new_session and self.gates.is_closed(request.share or NO_SHARE, now):
+            return self.refuse(matched, now)
         return None
 
-    def on_turn(self, waiting: Waiting, competing: bool) -> Refusal | None:
-        """In overload, a tenant starts no session while a turn of another of its own waits."""
-        if waiting.matched.is_follow_up or not (competing and self._overload.active):
-            return None
-        line = self._lines.by_share[waiting.share]
-        overtakes = any(each.matched.is_follow_up for each in line.late + line.hopeful)
-        return self.refusal() if overtakes else None
+    def on_arrival(self, matched: MatchedRequest, now: float, competing: bool) -> Refusal | None:
+        refusal = self.at_gate(matched, now)
+        if not refusal and self._overload.active and not competing:
+            refusal = self.refuse(matched, now) if self._turns_away(matched, now) else None
+        self._overload.late += refusal is not None
+        return refusal
 
-    def on_late(self, waiting: Waiting, competing: bool) -> Refusal | None:
+    def on_turn(self, waiting: Waiting, now: float, competing: bool) -> Refusal | None:
+        """In overload, a tenant starts no session while a turn of another of its own waits."""
+        matched = waiting.matched
+        if competing and self._overload.active and not matched.is_follow_up:
+            line = self._lines.by_share[waiting.share]
+            if any(each.matched.is_follow_up for each in line.late + line.hopeful):
+                return self.refuse(matched, now)
+        return self.at_gate(matched, now)
+
+    def on_late(self, waiting: Waiting, now: float, competing: bool) -> Refusal | None:
         if not waiting.sheddable:
             return None
         self._overload.late += not waiting.counted_late
         waiting.counted_late = True
         if self._overload.active and (competing or self._is_surplus(waiting)):
-            return self.refusal()
+            return self.refuse(waiting.matched, now)
         return None
 
-    def on_expiry(self, waiting: Waiting, competing: bool) -> Refusal | None:
+    def sheds_expired(self, waiting: Waiting, competing: bool) -> bool:
         """Among competing tenants nothing is spared, or huge prompts would get round the order."""
         if competing and self._overload.many_are_late():
             self._overload.active = True
-            return self.refusal()
+            return True
         if waiting.sheddable and self._overload.far_too_many_are_late(self._context.sizes.budget):
             self._overload.active = True
-            if self._is_surplus(waiting):
-                return self.refusal()
-        return None
+            return self._is_surplus(waiting)
+        return False
 
     def _turns_away(self, matched: MatchedRequest, now: float) -> bool:
         """Any test of its own cost would leave all the refusals to long prompts."""

@@ -1,0 +1,84 @@
+"""Who is refused when coding agents overload a fleet: next turns, or new sessions. Simulated.
+
+    python -m benchmarks.tenancy.next_turns
+
+A next turn is a request of a session that has been served. A refusal of one is *undercut* if a new
+session was let in, at any gateway, from half a second before it until its client tries again.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from tokenyard_lab.report import SLO
+from tokenyard_lab.simulator import (
+    History,
+    Scenario,
+    attained,
+    parse_fleet,
+    search_goodput,
+    simulate,
+)
+from tokenyard_lab.traces import Trace, coding
+
+TARGETS = SLO(ttft_s=2.0, tpot_s=0.05)
+_FLEET = "4xH100"
+_SECONDS = 900
+_BEFORE_S, _RETRY_AFTER_S = 0.5, 5.0
+
+
+@dataclass
+class Refusals:
+    next_turns: int = 0
+    undercut: int = 0
+    new_sessions: int = 0
+    sessions_let_in: int = 0
+
+
+def refusals(trace: Trace, history: History) -> Refusals:
+    served: set[str | None] = set()
+    counts, let_in_at, refused_at = Refusals(), [], []
+    for at_s, number, is_placed in history.decided:
+        session = trace.requests[number].session
+        if session in served:
+            refused_at += [] if is_placed else [at_s]
+        elif is_placed:
+            served.add(session)
+            let_in_at.append(at_s)
+        else:
+            counts.new_sessions += 1
+    counts.next_turns, counts.sessions_let_in = len(refused_at), len(let_in_at)
+    counts.undercut = sum(
+        bisect_left(let_in_at, at_s - _BEFORE_S) < bisect_left(let_in_at, at_s + _RETRY_AFTER_S)
+        for at_s in refused_at
+    )
+    return counts
+
+
+def at_rate(rate_per_s: float) -> Trace:
+    return coding.generate(int(rate_per_s * _SECONDS), 0, rate_per_s)
+
+
+def main() -> None:
+    fleet = parse_fleet(_FLEET)
+    alone = Scenario(fleet, TARGETS)
+    capacity = search_goodput(lambda rate: bool(attained(at_rate(rate), alone)), 3.0, stride=4)
+    assert capacity
+    print(f"Simulated: coding on {_FLEET}, whose capacity is {capacity:.2f} requests a second")
+    for load in 1.5, 2.0, 3.0:
+        trace = at_rate(load * capacity)
+        for gateways in 1, 3:
+            history = simulate(trace, Scenario(fleet, TARGETS, gateways=gateways))
+            counts, outcomes = refusals(trace, history), history.outcomes
+            in_time = sum(each.meets(TARGETS) for each in outcomes) / len(outcomes)
+            unanswered = sum(each.status != "ok" for each in outcomes) / len(outcomes)
+            print(
+                f"{load:g}x, {gateways} gateway(s): {counts.next_turns} refusals of next turns, "
+                f"{counts.undercut} undercut; {counts.new_sessions} of new sessions, "
+                f"{counts.sessions_let_in} let in; {in_time:.1%} in time, "
+                f"{unanswered:.1%} unanswered",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
