@@ -15,6 +15,7 @@ from tokenyard_gateway.routing.types import Share
 
 NOTICE_S = 1.0
 """Many times as long as news takes to reach another gateway."""
+_HOLD_S = 2.0
 _NEWS_TAKES_S = 0.3
 _LONGEST_S = 60.0
 
@@ -37,13 +38,19 @@ class SessionGates:
             return False
         return now < max(self._own.get(share, (0.0, -inf))[1], self._heard.get(share, -inf))
 
-    def may_refuse_turn(self, share: Share, retry_after_s: float, now: float) -> bool:
-        """Closes the gate. If it says yes, the caller must refuse."""
+    def close(self, share: Share, now: float, extra_s: float = 0.0) -> float:
+        """Returns for how long this gateway has kept it closed."""
         since, until = self._own.get(share, (now, now))
         since = since if now < until else now
-        is_due = now - since >= NOTICE_S
-        self._own[share] = since, max(until, now + 2 * NOTICE_S + retry_after_s * is_due)
-        return is_due
+        self._own[share] = since, max(until, now + _HOLD_S + extra_s)
+        return now - since
+
+    def may_refuse_turn(self, share: Share, retry_after_s: float, now: float) -> bool:
+        """Closes the gate. If it says yes, the caller must refuse."""
+        if self.close(share, now) < NOTICE_S:
+            return False
+        self.close(share, now, retry_after_s)
+        return True
 
     def closures(self, now: float) -> list[Closure]:
         """This gateway's own. Every batch repeats them, so a lost one does no harm."""

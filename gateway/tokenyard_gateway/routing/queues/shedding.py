@@ -52,7 +52,7 @@ class Shedding:
     def on_arrival(self, matched: MatchedRequest, now: float, competing: bool) -> Refusal | None:
         refusal = self.at_gate(matched, now)
         if not refusal and self._overload.active and not competing:
-            refusal = self.refuse(matched, now) if self._turns_away(matched, now) else None
+            refusal = self._thin_out(matched, now) if self._turns_away(matched, now) else None
         self._overload.late += refusal is not None
         return refusal
 
@@ -70,8 +70,10 @@ class Shedding:
             return None
         self._overload.late += not waiting.counted_late
         waiting.counted_late = True
-        if self._overload.active and (competing or self._is_surplus(waiting)):
+        if self._overload.active and competing:
             return self.refuse(waiting.matched, now)
+        if self._overload.active and self._is_surplus(waiting):
+            return self._thin_out(waiting.matched, now)
         return None
 
     def sheds_expired(self, waiting: Waiting, competing: bool) -> bool:
@@ -83,6 +85,14 @@ class Shedding:
             self._overload.active = True
             return self._is_surplus(waiting)
         return False
+
+    def _thin_out(self, matched: MatchedRequest, now: float) -> Refusal | None:
+        """A next turn only closes its gate, and may wait out its patience. With new sessions shut
+        out, a line cut as short as theirs would leave engines idle."""
+        if not matched.is_follow_up:
+            return self.refuse(matched, now)
+        self.gates.close(matched.request.share or NO_SHARE, now)
+        return None
 
     def _turns_away(self, matched: MatchedRequest, now: float) -> bool:
         """Any test of its own cost would leave all the refusals to long prompts."""
