@@ -86,7 +86,8 @@ def test_no_gateway_lets_in_a_new_session_around_the_refusal_of_a_next_turn(seed
     shares = [[None], [Share("a"), Share("b", weight=2)]][seed % 2]
     fleet = Fleet(gateways=1 + seed // 2, seed=seed)
     rates = {share: fleet.source.uniform(3, 5) / len(shares) for share in shares}
-    decided = fleet.run(rates, dict.fromkeys(shares, 5), seconds=50)
+    fleet.run(rates, dict.fromkeys(shares, 5), seconds=35)
+    decided = fleet.run(dict.fromkeys(shares, 1), dict.fromkeys(shares, 1), seconds=35)
     for share in shares:
         own = [(at, is_turn, placed) for at, whose, is_turn, placed in decided if whose == share]
         let_in = [at for at, is_turn, placed in own if placed and not is_turn]

@@ -15,9 +15,9 @@ import msgspec
 from tokenyard_core.latency.fit import Span
 from tokenyard_gateway.routing.learning.calibration import Calibration
 from tokenyard_gateway.routing.peers.turn_taking import Turns
-from tokenyard_gateway.routing.queues.session_gates import Closure
 from tokenyard_gateway.routing.state.overload import Overload, Tally
 from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
+from tokenyard_gateway.routing.state.session_gates import Closure
 from tokenyard_gateway.routing.state.sessions import Sessions
 from tokenyard_gateway.routing.types import RoutingRequest, Share
 

@@ -6,7 +6,7 @@ then refused while its line is long, whatever their size: retries first, and the
 sessions last. Of competing tenants, whoever turns out late is refused, and so is a new session
 while its tenant has the next turn of another waiting.
 
-All of that gives way to `session_gates.py`: a next turn waits on, or joins its line, until its
+All of that gives way to `SessionGates`: a next turn waits on, or joins its line, until its
 tenant's new sessions have been shut out.
 """
 
@@ -14,8 +14,8 @@ from math import inf
 
 from tokenyard_gateway.routing.policies.base import MatchedRequest, RoutingContext
 from tokenyard_gateway.routing.queues.lines import Lines, Waiting
-from tokenyard_gateway.routing.queues.session_gates import SessionGates
 from tokenyard_gateway.routing.state.overload import Overload
+from tokenyard_gateway.routing.state.session_gates import SessionGates
 from tokenyard_gateway.routing.types import NO_SHARE, Refusal
 
 _NEW_SESSION_PLACES = 1
