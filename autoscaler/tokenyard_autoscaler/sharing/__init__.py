@@ -1,8 +1,9 @@
 """Which models live on which shared GPUs. `hosting` is the part of `step` that decides it.
 
 - `usage`: how much of the time a model has a request open, and what of that outlives the process.
+- `appetite`: the GPU memory and time that this demand asks for.
 - `homes`: whether it should be on a host, on replicas of its own, or nowhere.
 - `crowding`: how many of its requests its neighbours would make late.
 - `packing`: the fewest and cheapest hosts on which that stays within every model's SLO.
-- `groups`: those three, for all the models of one group.
+- `groups`: all that, for all the models of one group.
 """

@@ -13,7 +13,7 @@ from tokenyard_autoscaler.sharing.homes import Member
 from tokenyard_autoscaler.sharing.packing import Layout, Occupancy, Packer, Site, places_in
 from tokenyard_core.offerings.footprints import Footprint
 
-REVIEW_EVERY_S = 15.0
+REVIEW_EVERY_S = 30.0
 SETTLE_S = 900.0
 """After a move, a model is not moved again to save a host for this long."""
 _RELIEF_SETTLE_S = 120.0
@@ -37,7 +37,9 @@ def arrange(members: Sequence[Member], now: float) -> list[Member]:
         return members
     members = [_outgrown(homes.rehomed(each, now), now) for each in members]
     lodgers = {each.model.name: each for each in members if each.lodging.home == "host"}
-    packer = Packer(_sites(members, now), {name: it.choices for name, it in lodgers.items()})
+    packer = Packer(
+        _sites(members, now), {name: it.appetite.choices for name, it in lodgers.items()}
+    )
 
     def settled(for_s: float) -> set[str]:
         return {
@@ -71,14 +73,17 @@ def closing(member: Member, pool: str, until: float) -> Member:
 def _is_due(member: Member, now: float) -> bool:
     at, lodging = member.state.stepped_at, member.lodging
     is_homeless = lodging.home == "host" and lodging.place is None
-    return is_homeless or at is None or at // REVIEW_EVERY_S != now // REVIEW_EVERY_S
+    saved = member.state.saved.lodging
+    if is_homeless or at is None or not saved or lodging.context_tokens > saved.context_tokens:
+        return True
+    return at // REVIEW_EVERY_S != now // REVIEW_EVERY_S
 
 
 def _evicted(member: Member, now: float) -> Member:
     """Without its place, if that is gone or going."""
     if (place := member.lodging.place) is None:
         return member
-    if place.pool not in member.pools or place.pool not in member.footprints:
+    if place.pool not in member.appetite.footprints:
         return member.going("host", f"It may no longer run in {place.pool}.", now)
     if (host := member.hosts.get(place.host)) is None:
         return member
@@ -99,7 +104,7 @@ def _evicted(member: Member, now: float) -> Member:
 def _outgrown(member: Member, now: float) -> Member:
     """If nothing larger can be had, it serves on where it is."""
     place = member.lodging.place
-    if place and member.has_outgrown(place):
+    if place and member.appetite.has_outgrown(place):
         why = f"Its requests need a larger KV cache than it had on {place.host}."
         return member.going("host", why, now)
     return member
@@ -118,8 +123,8 @@ def _sites(members: Sequence[Member], now: float) -> dict[str, Site]:
             name not in closed,
         )
         for each in members
-        for name, footprint in each.footprints.items()
-        if (pool := each.pools.get(name))
+        for name, footprint in each.appetite.footprints.items()
+        if (pool := each.appetite.pools.get(name))
     }
 
 
@@ -137,10 +142,11 @@ def _layout(members: Sequence[Member], sites: Mapping[str, Site]) -> Layout:
         if place:
             host = layout.get(place.host) or Occupancy(place.pool)
             layout[place.host] = host.with_guest(
-                name, each.as_guest(place.pool, place.memory_share)
+                name, each.appetite.as_guest(place.pool, place.memory_share)
             )
         for old in _left_behind(each, place):
-            leaving = {**layout[old.host].leaving, name: each.as_guest(old.pool, old.memory_share)}
+            guest = each.appetite.as_guest(old.pool, old.memory_share)
+            leaving = {**layout[old.host].leaving, name: guest}
             layout[old.host] = replace(layout[old.host], leaving=leaving)
     return layout
 
@@ -149,5 +155,5 @@ def _left_behind(member: Member, place: Place | None) -> list[Place]:
     return [
         each
         for each in member.serving
-        if each.pool in member.footprints and not (place and each.host == place.host)
+        if each.pool in member.appetite.footprints and not (place and each.host == place.host)
     ]

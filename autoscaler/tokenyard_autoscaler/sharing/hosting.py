@@ -88,7 +88,7 @@ def _held(member: Member) -> list[Place]:
 def _claims(
     group: str, before: Sequence[Member], wished: Sequence[Member]
 ) -> Iterator[tuple[ModelObservation, ModelState]]:
-    hosts, pools = wished[0].hosts, wished[0].pools
+    hosts, pools = wished[0].hosts, wished[0].appetite.pools
     guests: dict[tuple[str, str], list[Member]] = {(n, it.pool): [] for n, it in hosts.items()}
     for each in wished:
         for place in _held(each):
@@ -174,7 +174,7 @@ def _decision(
     if own and lodging.home == "own":
         seen = f"{lodging.why} {own.explanation.seen}".strip()
         return replace(own, explanation=replace(own.explanation, seen=seen), places=places)
-    offerings = *member.model.offerings, *(it.offering for it in member.footprints.values())
+    offerings = member.appetite.offerings
     decision = Decision(
         own.replicas if own else {},
         _explanation(member, group),
@@ -209,7 +209,7 @@ def _explanation(member: Member, group: Sequence[Member]) -> Explanation:
         guests, f"{guests - 1} other Models"
     )
     chosen = f"{place.memory_share:.0%} of the GPU of {place.host}, shared with {company},"
-    price = member.pools[place.pool].price_per_hour
+    price = member.appetite.pools[place.pool].price_per_hour
     if price is None:
         return Explanation("Shared", lodging.why, chosen.rstrip(","))
     return Explanation("Shared", lodging.why, chosen, price / guests)

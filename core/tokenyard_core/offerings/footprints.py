@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import ceil
 
 from tokenyard_core.facts import ModelFacts
+from tokenyard_core.latency.gpu_catalogue import GPU
 from tokenyard_core.latency.memory import Budget, KVRoom, free_bytes_per_gpu, kv_room
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.latency.wake import USUAL_WAKE_S, wake_s
@@ -55,11 +57,7 @@ class Footprint:
     def room(self, memory_share: float) -> KVRoom | None:
         """What its KV cache holds with that share, if that is known."""
         needs, gpu = self.needs, self.offering.gpu
-        if not (needs and gpu):
-            return None
-        longest = needs.most_context_tokens or needs.model.max_context_tokens
-        budget = Budget(memory_share, needs.reserved_bytes, needs.kv_bytes)
-        return kv_room(replace(needs.model, max_context_tokens=longest), gpu, Shape(), budget)
+        return _room(needs, gpu, memory_share) if needs and gpu else None
 
     def kv_bytes(self, memory_share: float) -> int | None:
         """The size of that cache, in whole MiB. None if it is unknown, or the model has none."""
@@ -83,6 +81,13 @@ class Footprint:
             is_enough = room and room.context_tokens >= context_tokens and room.tokens >= kv_tokens
             low, high = (low, middle) if is_enough else (middle, high)
         return high / _SHARES_IN_A_GPU if high <= _SHARES_IN_A_GPU else None
+
+
+@lru_cache(maxsize=8192)
+def _room(needs: Needs, gpu: GPU, memory_share: float) -> KVRoom:
+    longest = needs.most_context_tokens or needs.model.max_context_tokens
+    budget = Budget(memory_share, needs.reserved_bytes, needs.kv_bytes)
+    return kv_room(replace(needs.model, max_context_tokens=longest), gpu, Shape(), budget)
 
 
 def footprints(
