@@ -13,6 +13,7 @@ The gap between the two bounds is what keeps steady load from causing moves.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count, pairwise
 
 from tokenyard_autoscaler.decision import Place
@@ -31,7 +32,7 @@ class Site:
     """A new host may well be had there."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Occupancy:
     """Who is on one host."""
 
@@ -51,7 +52,7 @@ class Occupancy:
         staying = {name: it for name, it in self.guests.items() if name not in gone}
         return replace(self, guests=staying, leaving={**self.leaving, **gone})
 
-    @property
+    @cached_property
     def crowding(self) -> float:
         return crowding(list(self.guests.values()))
 

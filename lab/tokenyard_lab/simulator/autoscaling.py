@@ -13,6 +13,7 @@ from math import inf
 from typing import NamedTuple
 
 from tokenyard_autoscaler import (
+    Decision,
     Explanation,
     ModelObservation,
     ModelState,
@@ -73,7 +74,7 @@ class SimulatedOperator:
         self.decisions: list[tuple[float, Explanation]] = []
         self.is_asleep = False
         self._fleet, self._slo = fleet, slo
-        self._cluster, self._clock = cluster, cluster.clock
+        self.cluster, self._clock = cluster, cluster.clock
         self._offerings = {each.name: each for each in fleet.offerings}
         self._pools = list(dict.fromkeys(each.pool for each in fleet.offerings))
         self._longest_tokens = max(each.profile.longest_tokens for each in fleet.offerings)
@@ -96,7 +97,7 @@ class SimulatedOperator:
             gateway.router.set_shares(fleet.shares)
         self._note_moment()
         if fleet.scaling is not None:
-            self._tell_routers()
+            self.tell_routers()
             self._clock.at(0.0, self._step)
 
     def offered(self, gateway: int, prompt_tokens: int) -> None:
@@ -144,25 +145,27 @@ class SimulatedOperator:
         return self._clock.now_s - self._skipped_s
 
     def _step(self) -> None:
-        now, model = self._now_s, self._observe()
-        observed = Observed([model], self._pools)
-        decisions, self._state = step(observed, self._state, now)
-        decision, startup_s = decisions[_MODEL], self._fleet.startup_s
+        observed = Observed([self.observe()], self._pools)
+        decisions, self._state = step(observed, self._state, self._now_s)
+        self.apply(decisions[_MODEL], self._fleet.startup_s)
+        self._clock.after(self._fleet.decide_every_s, self._step)
+
+    def apply(self, decision: Decision, startup_s: float) -> None:
+        now, placed = self._now_s, Counter(pod.offering for pod in self._pods.values())
         if not self.decisions or decision.explanation != self.decisions[-1][1]:
             self.decisions.append((self._clock.now_s, decision.explanation))
         for name in decision.drain:
             self._drain(name)
         for offering, replicas in decision.replicas.items():
-            for _ in range(replicas - model.placed.get(offering, 0)):
+            for _ in range(replicas - placed[offering]):
                 self._clock.after(startup_s, self._become_ready, *self._create(offering, now))
         if decision.drain:
-            self._tell_routers()
-        for gateway in self._cluster.gateways:
+            self.tell_routers()
+        for gateway in self.cluster.gateways:
             gateway.router.set_shares(decision.shares)
         self._note_moment()
-        self._clock.after(self._fleet.decide_every_s, self._step)
 
-    def _observe(self) -> ModelObservation:
+    def observe(self) -> ModelObservation:
         fleet = self._fleet
         model = ModelObservation(
             _MODEL,
@@ -178,15 +181,15 @@ class SimulatedOperator:
         return replace(model, scaling=fleet.scaling or Scaling())
 
     def _report(self, position: int) -> ModelDemand:
-        gateway, meter = self._cluster.gateways[position], self._meters[position]
+        gateway, meter = self.cluster.gateways[position], self._meters[position]
         snapshots, backends, speeds = gateway.router.snapshot(), [], {}
-        queued = sum(it.router.waiting for it in self._cluster.gateways) / max(len(snapshots), 1)
+        queued = sum(it.router.waiting for it in self.cluster.gateways) / max(len(snapshots), 1)
         for each in snapshots:
-            engine = self._cluster.engines[each.name].scheduler
+            engine = self.cluster.engines[each.name].scheduler
             metric = METRICS[self._fleet.metric](engine, queued)
             cached = meter.cache_value(each.name)
             backends.append(BackendLoad(each.name, each.in_flight, engine.waiting, cached, metric))
-            if each.learned:
+            if each.learned and each.name in self._pods:
                 speed = PoolSpeed(each.model, engine.profile.kv_capacity_tokens, learned=True)
                 speeds[self._pods[each.name].offering] = speed
         counters = meter.counters(self._now_s)
@@ -207,14 +210,14 @@ class SimulatedOperator:
         self._pods[name] = replace(pod, ready_at=self._now_s)
         kind = self._offerings[pod.offering]
         described = SimulatedEngine(name, kind.profile, pod.offering, kind.offering.step)
-        engine = self._cluster.start(described, self._prefill_engines + number)
-        self._tell_routers()
-        self._cluster.scrape(engine)
+        engine = self.cluster.start(described, self._prefill_engines + number)
+        self.tell_routers()
+        self.cluster.scrape(engine)
 
     def _drain(self, name: str) -> None:
         if (pod := self._pods.pop(name)).ready_at is not None:
             self._draining[name] = pod
-            self._cluster.engines[name].on_drained = partial(self._drained, name)
+            self.cluster.engines[name].on_drained = partial(self._drained, name)
 
     def _give_notice(self) -> None:
         self._has_spot_nodes = False
@@ -227,17 +230,17 @@ class SimulatedOperator:
         self.lost.update(names)
         for name in filter(self._pods.__contains__, names):
             self._drain(name)
-        self._tell_routers()
+        self.tell_routers()
 
     def _drained(self, name: str) -> None:
         del self._draining[name]
         self._note_moment()
 
-    def _tell_routers(self) -> None:
-        replicas = [engine.info for engine in self._cluster.serving().values()]
+    def tell_routers(self) -> None:
+        replicas = [engine.info for engine in self.cluster.serving().values()]
         self.is_asleep = not replicas
         wake_timeout_s = self._fleet.startup_s + _LONGEST_HOLD_S if self.is_asleep else None
-        for gateway in self._cluster.gateways:
+        for gateway in self.cluster.gateways:
             gateway.router.set_replicas(replicas)
             gateway.router.set_asleep(wake_timeout_s, self._clock.now_s)
 

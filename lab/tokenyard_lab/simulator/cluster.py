@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from random import Random
+from typing import Protocol
 
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.routing.peers.updates import Updates
@@ -56,6 +57,18 @@ class EngineRequest:
     engine: "RunningEngine"
 
 
+class Gate(Protocol):
+    """What stands before an engine on a shared GPU."""
+
+    held: list[Job[EngineRequest]]
+
+    def admits(self, job: Job[EngineRequest]) -> bool:
+        """If not, it holds the job, and submits it again once the engine is awake."""
+
+    def notice(self) -> None:
+        """The engine's jobs may have changed."""
+
+
 @dataclass(slots=True)
 class RunningEngine:
     """One engine, from when it is ready until it has drained."""
@@ -69,6 +82,7 @@ class RunningEngine:
     wake_at_s: float = inf
     on_drained: Callable[[], None] | None = None
     """Set once it takes no new requests."""
+    gate: Gate | None = None
 
     def halve_speed(self) -> None:
         profile = self.scheduler.profile
@@ -85,8 +99,9 @@ class SimulatedCluster:
         block_tokens: int,
         on_routed: Callable[[SimulatedGateway, int, InFlightRequest | Refusal], None],
         on_finished: Callable[[Job[EngineRequest]], None],
+        clock: Clock | None = None,
     ) -> None:
-        self.clock = Clock()
+        self.clock = clock or Clock()
         self.engines: dict[str, RunningEngine] = {}
         self._scenario, self._block_tokens = scenario, block_tokens
         self._on_routed, self._on_finished = on_routed, on_finished
@@ -164,6 +179,8 @@ class SimulatedCluster:
             self._on_routed(gateway, number, decision)
 
     def submit(self, job: Job[EngineRequest]) -> None:
+        if (gate := job.owner.engine.gate) and not gate.admits(job):
+            return
         self._advance(engine := job.owner.engine)
         if not job.owner.in_flight.evicted:
             engine.scheduler.submit(job)
@@ -184,7 +201,8 @@ class SimulatedCluster:
     def scrape(self, engine: RunningEngine) -> None:
         """Repeats until the engine has drained."""
         scheduler = engine.scheduler
-        if engine.on_drained and not scheduler.running + scheduler.waiting:
+        is_idle = not (scheduler.running + scheduler.waiting or (engine.gate and engine.gate.held))
+        if engine.on_drained and is_idle:
             del self.engines[engine.info.name]
             engine.on_drained()
             return
@@ -216,6 +234,8 @@ class SimulatedCluster:
         return bool(events)
 
     def _plan_wake(self, engine: RunningEngine) -> None:
+        if engine.gate:
+            engine.gate.notice()
         at_s = engine.scheduler.next_event_s
         if at_s != engine.wake_at_s:
             engine.wake_at_s = at_s

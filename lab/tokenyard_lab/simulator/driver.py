@@ -1,6 +1,6 @@
 """Replays a trace against a scenario, in virtual time. The same inputs give the same result.
 
-A request passes through the methods of `_Simulation` from top to bottom, and skips the stages that
+A request passes through the methods of `Simulation` from top to bottom, and skips the stages that
 its scenario lacks. One that a prefill engine computes passes twice, once for each role.
 """
 
@@ -21,6 +21,7 @@ from tokenyard_lab.engine import Job
 from tokenyard_lab.report import Outcome
 from tokenyard_lab.simulator.autoscaling import Moment, SimulatedOperator
 from tokenyard_lab.simulator.batch import BatchProgress, SimulatedBatch
+from tokenyard_lab.simulator.clock import Clock
 from tokenyard_lab.simulator.cluster import (
     EngineRequest,
     RunningEngine,
@@ -60,7 +61,7 @@ class History:
 
 
 def simulate(trace: Trace, scenario: Scenario, on_outcome: OnOutcome | None = None) -> History:
-    return _Simulation(trace, scenario, on_outcome).run()
+    return Simulation(trace, scenario, on_outcome).run()
 
 
 def replay(trace: Trace, scenario: Scenario, on_outcome: OnOutcome | None = None) -> list[Outcome]:
@@ -68,12 +69,22 @@ def replay(trace: Trace, scenario: Scenario, on_outcome: OnOutcome | None = None
     return simulate(trace, scenario, on_outcome).outcomes
 
 
-class _Simulation:
-    """The requests of one call to `simulate`, known by their numbers in the trace."""
+class Simulation:
+    """One model's requests, known by their numbers in the trace. It lives for one replay, in which
+    other models may run on the same `clock`."""
 
-    def __init__(self, trace: Trace, scenario: Scenario, on_outcome: OnOutcome | None) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        scenario: Scenario,
+        on_outcome: OnOutcome | None,
+        clock: Clock | None = None,
+    ) -> None:
+        self._is_alone = clock is None
         self._trace, self._scenario, self._on_outcome = trace, scenario, on_outcome
-        self._cluster = SimulatedCluster(scenario, trace.block_tokens, self._dispatch, self._finish)
+        self._cluster = SimulatedCluster(
+            scenario, trace.block_tokens, self._dispatch, self._finish, clock
+        )
         self._clock = self._cluster.clock
         # A Service spreads connections at random, not in turn.
         service, gateways = Random(scenario.seed), range(scenario.gateways)
@@ -107,9 +118,20 @@ class _Simulation:
                 self._clock.at(at_s, self._slow_down, name)
 
     def run(self) -> History:
-        requests, operator = self._trace.requests, self._operator
-        if requests:
+        self.begin()
+        return self.finish()
+
+    @property
+    def operator(self) -> SimulatedOperator | None:
+        return self._operator
+
+    def begin(self) -> None:
+        if requests := self._trace.requests:
             self._clock.at(requests[0].arrival_s, self._arrive, 0)
+
+    def finish(self) -> History:
+        """Runs the clock until every request has ended."""
+        requests, operator = self._trace.requests, self._operator
         while len(self._outcomes) < len(requests):
             self._clock.run_next()
         outcomes = [self._outcomes[number] for number in range(len(requests))]
@@ -120,7 +142,7 @@ class _Simulation:
             history = partial(history, batch=self._batch.progress)
         if operator is None:
             return history()
-        hours = operator.replica_hours(self._trace.duration_s)
+        hours = operator.replica_hours(self._trace.duration_s if requests else 0.0)
         return history(operator.moments, operator.decisions, hours)
 
     def _arrive(self, number: int) -> None:
@@ -273,7 +295,8 @@ class _Simulation:
         if turn := self._next_turns.get(number):
             self._arrivals_s[turn.number] = due_s = turn.due_s(self._clock.now_s)
             self._clock.at(due_s, self._send, turn.number)
-        self._skip_pause()
+        if self._is_alone:
+            self._skip_pause()
 
     def _skip_pause(self) -> None:
         """With no request, a fleet that has settled only repeats its scrapes and decisions."""
