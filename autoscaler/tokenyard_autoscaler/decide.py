@@ -9,6 +9,7 @@ Each stage is a pure function, and gives each model a value for the next:
    Loads then go to the optimizer, with the room that is left. Where that is too little, priorities
    and guarantees take from others.
 4. `Decision`: a move towards the plan, which starts new replicas before it gives up old ones.
+   Batches that would miss their window then get replicas from what is left.
 
 Models that share GPUs are first put on hosts, which then go through these stages: see `sharing`.
 """
@@ -29,6 +30,7 @@ from tokenyard_autoscaler.fleet_plan import (
 from tokenyard_autoscaler.handover import hand_over
 from tokenyard_autoscaler.moves import with_successors
 from tokenyard_autoscaler.observed import Observed
+from tokenyard_autoscaler.policies.backlog import for_backlog
 from tokenyard_autoscaler.recommendation import recommend
 from tokenyard_autoscaler.scaling_round import ScalingRound, begin_round
 from tokenyard_autoscaler.sharing.hosting import with_hosts
@@ -72,6 +74,8 @@ def _step(
         longest = _longest_context_tokens(plan, ledger)
         decisions[name] = Decision(replicas, explanation, drain, shares, shortfall, longest)
     states = {name: _next_state(plan, decisions[name]) for name, plan in plans.items()}
+    for name, plan in plans.items():
+        decisions[name], states[name] = for_backlog(plan, decisions[name], states[name], ledger)
     return hand_over(plans, decisions, ledger), states
 
 

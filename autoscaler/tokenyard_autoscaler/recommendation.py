@@ -69,8 +69,7 @@ def _sleep(round_: ScalingRound, current: int) -> tuple[Count | None, ModelState
         report.held
         or report.queued
         or report.too_long
-        or report.background
-        or report.backlogs
+        or report.has_background
         or any(each.in_flight for each in report.backends)
         for report in model.reports
     )

@@ -47,6 +47,8 @@ class Saved(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """When each pool was found unable to schedule."""
     failed_start: FailedStart | None = None
     lessons: Lessons = msgspec.field(default_factory=Lessons)
+    for_batches: dict[str, int] = {}
+    """Replicas beyond `planned`, without which a batch would miss its window."""
     lodging: Lodging | None = None
     """Set while it may share GPUs."""
 
@@ -62,6 +64,18 @@ class Saved(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 @dataclass(frozen=True, slots=True)
+class BacklogReview:
+    """What the next review of a model's batches measures their progress from."""
+
+    at: float
+    heard_at: float
+    requests: dict[str, int]
+    """Left, by batch."""
+    ready: dict[str, int]
+    """Of the replicas that were bought for them."""
+
+
+@dataclass(frozen=True, slots=True)
 class ModelState:
     """One model's memory. The caller of `step` keeps it for as long as the model exists."""
 
@@ -73,6 +87,7 @@ class ModelState:
     metric: MetricMemory = field(default_factory=MetricMemory)
     trial: Trial = field(default_factory=Trial)
     usage: Usage | None = None
+    backlog: BacklogReview | None = None
     stepped_at: float | None = None
     active_at: float | None = None
     """When it last had a request, or was still on its way to being able to take one."""

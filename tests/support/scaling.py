@@ -44,6 +44,8 @@ class Service:
     """Requests a second for each ready replica. If it is set, the rest miss."""
     held: int = 0
     queued: int = 0
+    backlogs: dict = field(default_factory=dict)
+    background_queued: int = 0
     total_metric: float | None = None
     silent: set = field(default_factory=set)
     gateways: int = 1
@@ -93,6 +95,8 @@ class Service:
                 backends,
                 self.speeds,
                 context_tokens=self.context_tokens,
+                background_queued=self.background_queued,
+                backlogs=self.backlogs,
             )
             for g, meter in enumerate(meters)
         }

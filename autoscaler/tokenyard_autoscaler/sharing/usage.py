@@ -92,6 +92,10 @@ class Usage:
 
 def open_requests(model: ModelObservation) -> int:
     return sum(
-        report.held + report.queued + report.too_long + sum(it.in_flight for it in report.backends)
+        report.held
+        + report.queued
+        + report.too_long
+        + report.has_background
+        + sum(it.in_flight for it in report.backends)
         for report in model.reports
     )

@@ -79,6 +79,7 @@ def _demand(model: LiveModel, now: float) -> ModelDemand:
         adapters=model.adapter_meter.loads(now),
         too_long=len(awaited),
         context_tokens=max([model.meter.context_tokens(now), *awaited]),
-        background=sum(model.router.background),
+        background_queued=model.router.background[0],
+        background_running=model.router.background[1],
         backlogs=dict(model.backlogs),
     )

@@ -226,7 +226,7 @@ async def test_it_waits_for_a_sleeping_model(start_gateway, engine):
     answer = ask(gateway, **FLEX)
     await await_until(lambda: gateway.metric("background_queued_requests"), "it to wait")
     report = await demand(gateway)
-    assert (report.background, report.held, report.queued) == (1, 0, 0)
+    assert (report.background_queued, report.held, report.queued) == (1, 0, 0)
     gateway.publish([ServedModel("m", (Backend("pod", engine.url),))])
     assert (await answer).json()["service_tier"] == "flex"
 

@@ -89,10 +89,15 @@ class ModelDemand(Struct, frozen=True):
     """Requests waiting for a replica with a longer context than any that runs."""
     context_tokens: int = 0
     """The longest sequence that has lately been served or has waited. A replica should hold it."""
-    background: int = 0
-    """Flex and batch requests that wait or run. They are in no other figure."""
+    background_queued: int = 0
+    background_running: int = 0
+    """Flex and batch requests. They are in no other figure."""
     backlogs: dict[str, Backlog] = {}
     """By batch. While one changes hands, two gateways may report it."""
+
+    @property
+    def has_background(self) -> bool:
+        return bool(self.background_queued or self.background_running or self.backlogs)
 
 
 def prefill_name(served_name: str) -> str:
