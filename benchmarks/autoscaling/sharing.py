@@ -4,13 +4,17 @@
 
 Simulated. Sizes are dealt to the ranks of popularity at random, and each Model has bursts of its
 own. The first half hour of each run is left out.
+
+The ways `each` and `zero=IDLE_S` run the autoscaler without sharing. `ideal-zero` is a bound that
+is quick to search: one GPU serves any load at once, only a wait for a start is a miss, and the idle
+time is the shortest that attains the target.
 """
 
 import argparse
 import random
-import time
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 
 from tokenyard_autoscaler import Scaling
 from tokenyard_autoscaler.from_specs import sharing_of
@@ -79,9 +83,39 @@ def models(options: argparse.Namespace, slo: SLO, seed: int) -> Iterator[Simulat
         )
 
 
-def row(way: str, seed: int, options: argparse.Namespace) -> str:
-    slo, began = SLO(options.ttft_s, options.tpot_s, 0.95), time.process_time()
-    fleet = list(models(options, slo, seed))
+def ideal_zero(fleet: list[SimulatedModel], slo: SLO, options: argparse.Namespace) -> list[object]:
+    end_s = WARM_UP_S + options.hours * 3600
+    for idle_s in count(0, 10):
+        paid_s, met = 0.0, []
+        for model in fleet:
+            ready_s, paid_until_s, hits = 0.0, float(idle_s), list[bool]()
+            paid_s += max(min(paid_until_s, end_s) - WARM_UP_S, 0)
+            for at_s in (each.arrival_s for each in model.trace.requests):
+                ready_s = at_s + options.startup_s if at_s > paid_until_s else ready_s
+                from_s, paid_until_s = max(at_s, paid_until_s), max(at_s, ready_s) + idle_s
+                paid_s += max(min(paid_until_s, end_s) - max(from_s, WARM_UP_S), 0)
+                hits += [ready_s - at_s <= slo.ttft_s] * (at_s >= WARM_UP_S)
+            met.append(hits)
+        if sum(map(sum, met)) >= slo.attainment * sum(map(len, met)):
+            break
+    return [f"ideal-zero={idle_s}", *figures(paid_s / 3600, met, slo), "-", "-"]
+
+
+def figures(gpu_hours: float, met: list[list[bool]], slo: SLO) -> list[object]:
+    shares = [sum(each) / len(each) for each in met if each]
+    attained = sum(each >= slo.attainment for each in shares)
+    overall = sum(map(sum, met)) / sum(map(len, met))
+    return [
+        f"{gpu_hours:.1f}",
+        f"{overall:.1%}",
+        f"{attained} of {len(shares)}",
+        f"{min(shares):.0%}",
+    ]
+
+
+def simulated(
+    way: str, fleet: list[SimulatedModel], slo: SLO, options: argparse.Namespace
+) -> list[object]:
     if way != "shared":
         fleet = [replace(each, sharing=None) for each in fleet]
     if way.startswith("zero="):
@@ -92,21 +126,25 @@ def row(way: str, seed: int, options: argparse.Namespace) -> str:
         [it.meets(slo) for it in each.outcomes if it.arrival_s >= WARM_UP_S]
         for each in history.models.values()
     ]
-    shares = [sum(each) / len(each) for each in met if each]
     hours = sum(history.gpu_hours(WARM_UP_S, WARM_UP_S + options.hours * 3600).values())
-    cells = [
-        *(seed, way, f"{hours:.1f}", f"{sum(map(sum, met)) / sum(map(len, met)):.1%}"),
-        *(sum(each >= slo.attainment for each in shares), f"{min(shares):.0%}"),
-        *(sum(at_s >= WARM_UP_S for at_s in history.starts_s), history.wakes),
-        f"{time.process_time() - began:.0f}",
-    ]
-    return f"| {' | '.join(map(str, cells))} |"
+    starts = sum(at_s >= WARM_UP_S for at_s in history.starts_s)
+    return [way, *figures(hours, met, slo), starts, history.wakes]
+
+
+def row(way: str, seed: int, options: argparse.Namespace) -> str:
+    slo = SLO(options.ttft_s, options.tpot_s, 0.95)
+    fleet = list(models(options, slo, seed))
+    cells = (
+        ideal_zero(fleet, slo, options)
+        if way == "ideal-zero"
+        else simulated(way, fleet, slo, options)
+    )
+    return f"| {seed} | {' | '.join(map(str, cells))} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    zero = [f"zero={idle_s}" for idle_s in (60, 120, 180, 300, 600)]
-    parser.add_argument("--ways", nargs="+", default=["shared", "each", *zero])
+    parser.add_argument("--ways", nargs="+", default=["shared", "ideal-zero", "zero=600", "each"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--hours", type=float, default=1.0)
     parser.add_argument("--rate", type=float, default=5.0, help="Requests a second, in all.")
@@ -116,7 +154,7 @@ def main() -> None:
     parser.add_argument("--startup-s", type=float, default=120.0)
     options = parser.parse_args()
     titles = ["seed", "way", "GPU-hours", "in SLO", "Models at 95%", "worst", "starts", "wakes"]
-    print(f"| {' | '.join(titles)} | CPU s |", "|---" * (len(titles) + 1) + "|", sep="\n")
+    print(f"| {' | '.join(titles)} |", "|---" * len(titles) + "|", sep="\n")
     for seed in options.seeds:
         for way in options.ways:
             print(row(way, seed, options), flush=True)

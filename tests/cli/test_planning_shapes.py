@@ -195,3 +195,37 @@ def test_a_plan_gives_a_full_pool_to_the_higher_priority(manifests, tmp_path):
     )
     models = plan(path, "-f", classes, *LIGHT)[1]["models"]
     assert [name for name, each in models.items() if each["problem"]] == ["low"]
+
+
+SHARED = {"gpuSharing": {"group": "small"}}
+QUIET = ["--rate", 0.01, "--prompt-tokens", 500, "--output-tokens", 30, "--requests", 80]
+
+
+def test_the_plan_says_which_models_should_share_and_what_that_saves(manifests):
+    others = {"busy": (LLAMA_8B, {}), "big": (LLAMA_70B, {}), "pinned": (LLAMA_8B, {"replicas": 1})}
+    path = manifests({"h100": H100}, a=(LLAMA_8B, {}), b=(LLAMA_8B, {}), **others)
+    status, answer = plan(path, *QUIET, "--rate-of", "busy=200")
+    [host] = answer["sharing"]
+    assert (status, set(host["memory_shares"]), host["declared"]) == (0, {"a", "b"}, False)
+    assert "a, b should share GPUs: 1 would do for the 2, and save $3.00/h" in str(answer["notes"])
+
+
+def test_models_that_share_fit_a_pool_that_replicas_would_not(manifests):
+    path = manifests({"h100": H100 | {"maxGPUs": 1}}, **dict.fromkeys("abc", (LLAMA_8B, SHARED)))
+    status, answer = plan(path, *QUIET)
+    assert (status, answer["gpus"], answer["cost_per_hour"]) == (0, {"h100": 1}, 3)
+    assert answer["models"]["b"]["cost_per_hour"] == 1
+    assert answer["sharing"][0]["saving_per_hour"] == 6
+
+
+def test_models_that_share_are_simulated_together(manifests, tmp_path):
+    patient = SHARED | {"slo": {"ttft": "10s"}}
+    path = manifests({"h100": H100}, **dict.fromkeys("abc", (LLAMA_8B, patient)))
+    flags = "--duration=2m", "--rate-of=c=0.00001", "--json", tmp_path / "out.json"
+    result = tokenyard("simulate", "-f", path, *flags)
+    assert result.exit_code == 0, result.output
+    shared, unshared = json.loads((tmp_path / "out.json").read_text())["runs"]
+    assert (shared["attainment"], shared["wakes"]) == (1, 2)
+    assert [run["cost"] for run in (shared, unshared)] == pytest.approx([0.1, 0.3])
+    refused = tokenyard("simulate", "-f", path, "--rate-of=a=1", "--model=a")
+    assert "--rate-of is for" in refused.output

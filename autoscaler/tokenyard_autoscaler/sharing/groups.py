@@ -30,6 +30,11 @@ def host_bytes(pool: Pool, footprint: Footprint) -> float:
     return pool.host_bytes or guess
 
 
+def site_of(pool: Pool, footprint: Footprint) -> Site:
+    price = _UNPRICED if pool.price_per_hour is None else max(pool.price_per_hour, 1e-9)
+    return Site(price, host_bytes(pool, footprint))
+
+
 def arrange(members: Sequence[Member], now: float) -> list[Member]:
     """Each with the home and the place that it should have."""
     members = [_evicted(homes.woken(each, now), now) for each in members]
@@ -117,11 +122,7 @@ def _is_usable(host: Host) -> bool:
 def _sites(members: Sequence[Member], now: float) -> dict[str, Site]:
     closed = {pool for it in members for pool, at in it.usage.closed_until.items() if at > now}
     return {
-        name: Site(
-            _UNPRICED if pool.price_per_hour is None else max(pool.price_per_hour, 1e-6),
-            host_bytes(pool, footprint),
-            name not in closed,
-        )
+        name: replace(site_of(pool, footprint), is_open=name not in closed)
         for each in members
         for name, footprint in each.appetite.footprints.items()
         if (pool := each.appetite.pools.get(name))

@@ -36,6 +36,12 @@ def steady(
 
 
 def sizes_of(trace: Trace, cached_tokens: Sequence[int] | None = None) -> Sizes:
+    sizes = traffic_of(trace, cached_tokens).sizes()
+    assert sizes is not None
+    return sizes
+
+
+def traffic_of(trace: Trace, cached_tokens: Sequence[int] | None = None) -> TrafficHistory:
     meter = Meter(0.0)
     for position, request in enumerate(trace.requests):
         size, cached = (
@@ -45,6 +51,4 @@ def sizes_of(trace: Trace, cached_tokens: Sequence[int] | None = None) -> Sizes:
         meter.offered(size, request.arrival_s)
         meter.answered(size, "", request.prompt_tokens, cached or 0, request.output_tokens)
     report = ModelDemand(meter.counters(trace.duration_s))
-    sizes = TrafficHistory().after({"": report}, 0.0).sizes()
-    assert sizes is not None
-    return sizes
+    return TrafficHistory().after({"": report}, 0.0)

@@ -89,7 +89,7 @@ class _JointSimulation:
         for simulation in self._simulations.values():
             simulation.begin()
         for simulation in self._simulations.values():
-            simulation.finish()
+            simulation.finish()  # Until the last has, no history is whole.
         histories = {name: each.finish() for name, each in self._simulations.items()}
         wakes = self._wakes_of_gone_hosts + sum(host.wakes for host in self._hosts.values())
         return JointHistory(histories, self._gpus, self._starts_s, wakes)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tokenyard.commands.options import network_bytes_per_s, positive_s
 from tokenyard.source_facts import query_for
 from tokenyard_core.engines import Feature
+from tokenyard_core.facts import ModelFacts
 from tokenyard_core.manifests import Loaded, ManifestError, load, read_files
 from tokenyard_core.offerings import Shape
 from tokenyard_core.quantities import parse_quantity_bytes
@@ -39,6 +40,7 @@ class Subject(NamedTuple):
     split_offerings: list[SimulatedOffering]
     generates: bool
     """False for a model that only embeds or scores its input."""
+    facts: ModelFacts
 
     def question(self, trace: Trace, power_budget_w: float = inf, seed: int = 0) -> Question:
         scaling = self.model.spec.scaling
@@ -96,13 +98,15 @@ def subject_of(
     facts = facts_for(query_for(model, file).source if model.engine.reads_source else None)
     offered, notes = simulated_offerings(model, facts, loaded.pools)
     notes.append(speeds_note(facts))
+    if model.spec.gpu_sharing:
+        notes.append("This is for GPUs of its own. To see it share, give its whole group at once.")
     generates = facts.task not in ("embed", "score")
     slo = SLO(ttft_s or inf, tpot_s or inf, targets.attainment)
     network = network_bytes_per_s(network_gb_per_s)
     tiers = _tiers(model, loaded.of(KVCache), network, notes)
     decode = offered if model.prefill else [it for it in offered if _can_split(it.offering.shape)]
     if Feature.ROLES not in model.engine.features or not decode:
-        return Subject(model, offered, slo, notes, tiers, None, [], generates)
+        return Subject(model, offered, slo, notes, tiers, None, [], generates, facts)
     prefill = (
         simulated_offerings(model.prefill, facts, loaded.pools)[0] if model.prefill else decode
     )
@@ -112,7 +116,7 @@ def subject_of(
         *([each.name for each in role] for role in (prefill, decode)),
     )
     both = {each.name: each for each in (*decode, *prefill)}
-    return Subject(model, offered, slo, notes, tiers, how, list(both.values()), generates)
+    return Subject(model, offered, slo, notes, tiers, how, list(both.values()), generates, facts)
 
 
 def _can_split(shape: Shape) -> bool:

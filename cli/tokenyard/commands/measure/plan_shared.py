@@ -8,13 +8,15 @@ from pathlib import Path
 import typer
 
 from tokenyard.commands.measure.model_input import Subject
+from tokenyard.commands.measure.plan_sharing import plan_sharing
 from tokenyard_autoscaler.explain import describe
 from tokenyard_autoscaler.from_specs import standing_of
 from tokenyard_core.manifests import Loaded
 from tokenyard_core.specs import Model
-from tokenyard_lab.planning.fleets import SearchResult
+from tokenyard_lab.planning.fleets import Candidate, SearchResult
 from tokenyard_lab.planning.output import result_as_json
-from tokenyard_lab.planning.shared_pools import plan_together
+from tokenyard_lab.planning.shared_pools import SharedPlan, plan_together
+from tokenyard_lab.planning.sharing import PlannedHost
 from tokenyard_lab.report.output import print_tables
 from tokenyard_lab.report.page import page
 from tokenyard_lab.report.tables import Table
@@ -58,18 +60,30 @@ def run(
     html_path: Path | None,
 ) -> None:
     """One Model's refusal is its own answer, and the others are planned without it."""
-    questions, refused = {}, {}
+    subjects, refused = {}, {}
     for name, model in models_by_name(loaded).items():
         try:
-            questions[name] = subject_of(model).question(traffic[name], power_budget_w)
+            subjects[name] = subject_of(model)
         except ValueError as error:
             refused[name] = SearchResult(None, str(error))
     models, classes = models_by_name(loaded), loaded.priority_classes
     standings = {name: standing_of(model, classes) for name, model in models.items()}
-    plan = plan_together(questions, standings, power_budget_w)
-    results = {name: refused.get(name) or plan.results[name] for name in traffic}
+    questions = {n: each.question(traffic[n], power_budget_w) for n, each in subjects.items()}
+    sharing = plan_sharing(subjects, questions, loaded.pools)
+    hosts = {name: host for host in sharing.declared for name in host.guests}
+    # A host is planned under the name of its first guest.
+    asked = {name: each for name, each in questions.items() if name not in hosts}
+    asked |= {next(iter(host.guests)): host.question(questions) for host in sharing.declared}
+    plan = plan_together(asked, standings, power_budget_w)
+    results = {
+        name: _as_guest(hosts[name], plan)
+        if name in hosts
+        else refused.get(name) or plan.results[name]
+        for name in traffic
+    }
     problems = [f"{name}: {each.problem}" for name, each in results.items() if each.problem]
     notes = [_NOTE] + ["Time ran out before this was proved the cheapest."] * (not plan.is_optimal)
+    notes += sharing.notes()
     named = {each.spec.priority_class or "" for each in models.values()}
     notes += [
         f"The files have no PriorityClass {name}, so it counts as 0. Add it with -f."
@@ -80,7 +94,7 @@ def run(
         [
             name,
             f"{traffic[name].rate_per_s:.3g}",
-            describe(each.fleet.replicas) if each.fleet else "none",
+            _replicas(each, hosts.get(name)),
             f"{each.fleet.cost_per_hour:.2f}" if each.fleet else "-",
             "no" if each.problem else "yes",
         ]
@@ -94,15 +108,29 @@ def run(
     tables = [
         Table("Models", ["Model", "requests/s", "replicas", "$/h", "fits"], rows),
         Table("Pools", ["pool", "GPUs", "maxGPUs"], usage),
+        *sharing.tables(),
     ]
     title = f"{len(results)} Models for ${plan.cost_per_hour:.2f}/h (predicted)"
     if as_json:
         fleets = {name: result_as_json(it, questions.get(name)) for name, it in results.items()}
         answer = {"cost_per_hour": plan.cost_per_hour, "gpus": plan.gpus, "models": fleets}
-        typer.echo(json.dumps(answer | {"notes": notes}, indent=2))
+        typer.echo(json.dumps(answer | {"sharing": sharing.as_json(), "notes": notes}, indent=2))
     else:
         print_tables(title, tables, [*problems, *notes])
     if html_path:
         html_path.write_text(page(title, [*problems, *notes], tables, []), encoding="utf-8")
     if problems:
         raise typer.Exit(1)
+
+
+def _as_guest(host: PlannedHost, plan: SharedPlan) -> SearchResult:
+    """Guests divide the price evenly."""
+    whole = plan.results[next(iter(host.guests))]
+    part = whole.fleet and Candidate({}, whole.fleet.cost_per_hour / len(host.guests), {})
+    return SearchResult(part, whole.problem)
+
+
+def _replicas(result: SearchResult, host: PlannedHost | None) -> str:
+    if result.fleet is None:
+        return "none"
+    return f"shared, on {host.pool}" if host else describe(result.fleet.replicas)

@@ -75,6 +75,14 @@ def simulate(
         ),
     ] = None,
     rate: Rates = None,
+    rate_of: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODEL=RATE",
+            help="With -f and Models that share GPUs: in place of --rate for one. Repeat it.",
+            show_default="0.05",
+        ),
+    ] = None,
     goodput: Annotated[
         bool,
         Option(
@@ -114,6 +122,7 @@ def simulate(
     html_path: HtmlPath = None,
 ) -> None:
     """Replay a trace through the real router and simulated engines, and compare policies."""
+    from tokenyard.commands.measure.model_input import chosen_model, read_manifests, subject_of
     from tokenyard_lab import traces
     from tokenyard_lab.engine.profiles import facts_for
     from tokenyard_lab.report import SLO, Report, check_writable, publish
@@ -125,7 +134,15 @@ def simulate(
             raise ValueError("--goodput chooses the rates itself: leave out --rate")
         if not file and (model or scaling or startup or arrivals):
             raise ValueError("autoscaling needs a Model and its GPUPools: give them with -f")
-        if duration and not arrivals:
+        manifests = read_manifests(file) if file else None
+        shares_gpus = (
+            manifests and not model and any(it.spec.gpu_sharing for it in manifests.models)
+        )
+        if rate_of and not shares_gpus:
+            raise ValueError("--rate-of is for -f with Models that have gpuSharing, and no --model")
+        if scaling and shares_gpus:
+            raise ValueError("Models that share GPUs scale as they say: for --scaling, add --model")
+        if duration and not (arrivals or shares_gpus):
             raise ValueError("--duration is of --arrivals. To shorten a trace, use --requests")
         slo = SLO(
             positive_s("--slo-ttft", "2s" if slo_ttft is None else slo_ttft),
@@ -151,22 +168,36 @@ def simulate(
             raise ValueError("nothing moves KV: add --prefill, or for --network, --redis-memory")
         for given in [Path(trace), Path(arrivals or trace), *(file or ())]:
             check_writable(json_path, html_path, keep=given)
+        duration_s = None if duration is None else positive_s("--duration", duration)
+        if manifests and shares_gpus:
+            from tokenyard.commands.measure import plan_shared, simulate_sharing
+
+            named = plan_shared.models_by_name(manifests)
+            rates = dict.fromkeys(named, rate[0] if rate else simulate_sharing.USUAL_RATE_PER_S)
+            rates |= plan_shared.read_rates(rate_of or (), named)
+            duration_s = duration_s or simulate_sharing.USUAL_DURATION_S
+            traffic = simulate_sharing.Traffic(
+                trace, arrivals or "steady", duration_s, rates, requests
+            )
+            subjects = {
+                name: subject_of(each, manifests, slo_ttft, slo_tpot, network, needs_target=False)
+                for name, each in named.items()
+            }
+            usual = Scenario((), slo, policies[0], gateways, sharing, seed)
+            models = simulate_sharing.models_of(
+                manifests, subjects, traffic, usual, startup or "2m", noisy
+            )
+            simulate_sharing.run(models, duration_s, json_path, html_path)
+            return
         if arrivals:
-            duration_s = None if duration is None else positive_s("--duration", duration)
             times_s = traces.arrival_times(arrivals, duration_s, rate[0] if rate else None, seed)
             loaded, rate = traces.load_at(trace, times_s[:requests], seed), None
         else:
             loaded = traces.load(trace, requests, seed)
         replays = [loaded.at_rate(one) for one in rate] if rate else [loaded]
-        if file:
+        if manifests:
             from tokenyard.commands.measure import simulate_scaling
-            from tokenyard.commands.measure.model_input import (
-                chosen_model,
-                read_manifests,
-                subject_of,
-            )
 
-            manifests = read_manifests(file)
             subject = subject_of(
                 chosen_model(manifests, model), manifests, slo_ttft, slo_tpot, network
             )
