@@ -24,22 +24,27 @@ from benchmarks.gateway.instant_engine import MODEL
 from benchmarks.gateway.load import API_KEY
 from benchmarks.gateway.proxies import tokenyard
 from tests.support.file_servers import Minio
+from tests.support.scripted_engine import DONE, chunk
 from tools.processes import free_port
 
 _FILE_BYTES = 200_000_000
 _PODS = 8
 _HOLD_S = 1.0
 _PATH = "/v1/chat/completions"
-_CASES = ((50_000, "a folder"), (50_000, "MinIO"), (500, "a folder"))
+_CASES = ((500, "a folder"), (50_000, "MinIO"))
 
 
-async def _engine(request: web.Request) -> web.Response:
-    if request.method == "GET":
+async def _engine(request: web.Request) -> web.StreamResponse:
+    if request.path != _PATH:
         return web.json_response({"data": [{"id": MODEL, "owned_by": "vllm"}]})
-    size = len(await request.read())
+    tokens = len(await request.read()) // 4
+    usage = {"prompt_tokens": tokens, "completion_tokens": tokens}
+    reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await reply.prepare(request)
+    await reply.write(chunk("word", role="assistant"))
     await asyncio.sleep(_HOLD_S)
-    usage = {"prompt_tokens": size // 4, "completion_tokens": 1}
-    return web.json_response({"choices": [{"message": {"content": "a" * size}}], "usage": usage})
+    await reply.write_eof(chunk(" foo" * tokens, "stop", usage=usage) + DONE)
+    return reply
 
 
 def _write_input(file: IO[bytes], requests: int) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
@@ -14,7 +15,12 @@ from msgspec import Struct, field
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from tokenyard_gateway.batches.input_file import ENDPOINTS, LineSplitter, read_fields
+from tokenyard_gateway.batches.input_file import (
+    ENDPOINTS,
+    MAX_FILE_BYTES,
+    LineSplitter,
+    read_fields,
+)
 from tokenyard_gateway.batches.records import Problem
 from tokenyard_gateway.errors import GatewayError
 
@@ -61,9 +67,13 @@ class BatchState(Struct):
 
 def read_input(path: Path) -> tuple[str, dict[str, int]]:
     """Its endpoint, and the line of each `custom_id`. Finding fault is left to the gateway."""
-    endpoint, places, splitter = None, {}, LineSplitter(path.stat().st_size)
+    if not path.is_file():
+        raise ValueError(f"{path} is not a plain file. Save the requests to one first.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Split it.")
+    endpoint, places, splitter = None, {}, LineSplitter(MAX_FILE_BYTES)
     with path.open("rb") as file:
-        for piece in _then_empty(iter(lambda: file.read(_READ_BYTES), b"")):
+        for piece in chain(iter(lambda: file.read(_READ_BYTES), b""), [b""]):
             for line in splitter.feed(piece) if piece else splitter.end():
                 with contextlib.suppress(GatewayError):
                     fields = read_fields(line.data, splitter.encoding)
@@ -79,9 +89,9 @@ def report(batch: BatchState, file: Path, output: Path) -> Iterator[str]:
     counts = batch.request_counts
     if batch.output_file_id or batch.error_file_id:
         outcome = f"{counts.completed:,} answered, {counts.failed:,} failed"
-        yield f"{batch.id} {batch.status}: {outcome}. The results are in {output}"
+        yield f"Batch {batch.status}: {outcome}. The results are in {output}"
     else:
-        yield f"{batch.id} {batch.status}, with no results."
+        yield f"Batch {batch.status}, with no results."
 
 
 class BatchClient:
@@ -93,10 +103,7 @@ class BatchClient:
         self._http = httpx.Client(base_url=f"{url}/v1", headers=headers, timeout=120)
         self._has_reached = False
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._http.close()
 
     def send(self, path: Path, endpoint: str, window: str) -> str:
@@ -122,7 +129,7 @@ class BatchClient:
                 batch = self._patiently(lambda: self._ask(BatchState, "GET", path))
                 if batch.status in _ENDINGS:
                     return batch
-                counts, label = batch.request_counts, f"{batch.id} {batch.status}"
+                counts, label = batch.request_counts, batch.status
                 done = counts.completed + counts.failed
                 progress.update(bar, description=label, completed=done, total=counts.total or None)
                 if not console.is_terminal and time.monotonic() >= log_at:
@@ -192,8 +199,3 @@ def _decode(data: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(data, type=kind)
     except msgspec.DecodeError as error:
         raise BatchError(f"the endpoint's reply is not of OpenAI's Batch API: {error}") from None
-
-
-def _then_empty(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    yield from pieces
-    yield b""

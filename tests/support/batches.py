@@ -28,9 +28,14 @@ def as_file(lines):
     return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in lines).encode()
 
 
-def client_of(gateway, key="none", kind=openai.AsyncOpenAI):
-    url = f"{gateway.url}/v1"
-    return kind(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
+def client_of(gateway, key="none"):
+    return openai.AsyncOpenAI(
+        base_url=f"{gateway.url}/v1",
+        api_key=key,
+        max_retries=0,
+        http_client=openai.DefaultAsyncHttpxClient(verify=False, trust_env=False),
+        _strict_response_validation=True,
+    )
 
 
 async def upload(client, content, **options):

@@ -1,5 +1,6 @@
 """`tokenyard batch`: send a file of requests, and wait for the results."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -46,8 +47,9 @@ def batch(
         endpoint, places = read_input(file)
     batch_id = resume
     try:
-        with exit_on(BatchError, OSError, status=1), client:
+        with exit_on(BatchError, OSError, status=1), closing(client):
             batch_id = batch_id or client.send(file, endpoint, window)
+            typer.echo(f"Waiting for {batch_id}", err=True)
             ended = client.wait(batch_id)
             if ended.output_file_id or ended.error_file_id:
                 client.save_results(ended, places, output)

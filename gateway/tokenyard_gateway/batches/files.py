@@ -36,7 +36,7 @@ class ContentWriter:
         self._folder = content_folder(owner, key)
         self._part = bytearray()
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
             taken = rest[: PART_BYTES - len(self._part)]

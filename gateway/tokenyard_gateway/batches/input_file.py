@@ -10,6 +10,7 @@ from msgspec import Raw
 from tokenyard_gateway.errors import GatewayError
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
+MAX_FILE_BYTES = 200 * 2**20
 MAX_CUSTOM_ID_CHARS = 512
 
 _UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}

@@ -48,10 +48,10 @@ class Journals:
     async def create(self, batch: Batch) -> None:
         # The mark is first, so that no batch exists which gateways would not find.
         await self._store.put(Mark.of(batch).path, b"")
-        await self.save(batch)
+        await self._store.put(_saved_path(batch), msgspec.json.encode(batch), if_absent=True)
 
     async def save(self, batch: Batch) -> None:
-        await self._store.put(f"batches/{batch.owner}/{batch.id}", msgspec.json.encode(batch))
+        await self._store.put(_saved_path(batch), msgspec.json.encode(batch))
 
     async def find(self, owner: str, batch_id: str, known: Batch | None = None) -> Batch | None:
         """As it is now. An earlier state that is `known` shortens the search."""
@@ -136,6 +136,10 @@ class Journals:
 
     async def _entry(self, batch_id: str, serial: int) -> Batch | None:
         return await self._store.read(f"journal/{batch_id}/{serial}", Batch)
+
+
+def _saved_path(batch: Batch) -> str:
+    return f"batches/{batch.owner}/{batch.id}"
 
 
 def _segment_path(batch: Batch, segment: Segment) -> str:

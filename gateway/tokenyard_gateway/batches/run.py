@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -199,8 +199,8 @@ class BatchRun:
                 segments = iter(group)
                 async for data in each(partial(shop.journals.read_segment, batch), group):
                     split = next(segments).output_bytes
-                    await output.write(data[:split])
-                    await errors.write(data[split:])
+                    await output.write(memoryview(data)[:split])
+                    await errors.write(memoryview(data)[split:])
             kinds = zip(batch.file_ids, (output, errors), ("output", "error"), strict=True)
             for file_id, writer, kind in kinds:
                 if writer.size:
@@ -245,21 +245,28 @@ class BatchRun:
                 await asyncio.sleep(error.retry_after_s or 0)
 
     async def _write(self, change: Callable[[Batch], Batch] | None = None) -> None:
-        """Makes one entry, with the change and every result that is not yet written."""
-        shop = self._shop
-        while (results := list(self._unwritten.values())) or change:
-            segment = None
-            if results:
-                output = b"".join(it.line for it in results if it.is_ok)
-                errors = b"".join(it.line for it in results if not it.is_ok)
-                requests = [it.request for it in results]
-                segment = await shop.journals.add_segment(self.batch, requests, output, errors)
+        """Stores the results that it has, a part's worth to an entry, and then the change."""
+        shop, owed = self._shop, list(self._unwritten)
+        while (owed := [it for it in owed if it in self._unwritten]) or change:
+            results, segment = _part_of(self._unwritten[it] for it in owed), None
             changed = with_results(self.batch, results, str(datetime.now(UTC).date()))
-            if entry := await shop.journals.append(change(changed) if change else changed, segment):
+            if results:
+                segment = await shop.journals.add_segment(
+                    self.batch,
+                    [it.request for it in results],
+                    output=b"".join(it.line for it in results if it.is_ok),
+                    errors=b"".join(it.line for it in results if not it.is_ok),
+                )
+            is_last = len(results) == len(owed)
+            if change and is_last:
+                changed = change(changed)
+            if entry := await shop.journals.append(changed, segment):
                 self._advance(entry, [segment] if segment else [])
                 await shop.bill(entry)
-                return
-            await self._catch_up(is_behind=True)
+                if is_last:
+                    return
+            else:
+                await self._catch_up(is_behind=True)
 
     async def _catch_up(self, *, is_behind: bool = False) -> None:
         """With a cancel, a rival's claim, or an entry of its own whose write seemed to fail."""
@@ -282,6 +289,16 @@ class BatchRun:
                 self._shop.results["completed" if result.is_ok else "failed"] += 1
                 for model, used in result.charges:
                     self._shop.usage.show(entry.tenant, model, used)
+
+
+def _part_of(results: Iterable[Result]) -> list[Result]:
+    taken, size = list[Result](), 0
+    for result in results:
+        size += len(result.line)
+        if taken and size > PART_BYTES:
+            break
+        taken.append(result)
+    return taken
 
 
 async def _grouped(segments: AsyncIterator[Segment]) -> AsyncIterator[list[Segment]]:

@@ -32,7 +32,7 @@ from tokenyard_gateway.transport.server.body_memory import BodyMemory
 from tokenyard_gateway.transport.server.messages import HttpRequest
 
 _log = logging.getLogger(__name__)
-_OPEN_BYTES = 32 * 2**20
+_OPEN_BYTES = 24 * 2**20
 """For all of a gateway's batches together."""
 _BYTES_PER_REQUEST = 16 * 1024
 """Beside its body: a task, a connection, and the router's account of it."""
@@ -111,6 +111,7 @@ class LaneSender:
         self._open = self._open_bytes = self._answers = self._output_tokens = 0
         self._left = len(lane.order)
         self._prompt_tokens_left = sum(plan.prompt_tokens[it] for it in lane.order)
+        self._is_limited = False
         self._freed = asyncio.Event()
 
     async def run(self) -> None:
@@ -132,13 +133,21 @@ class LaneSender:
                 model.backlogs.pop(self._batch.id, None)
 
     def report_backlog(self) -> None:
-        if self._left and (model := self._outlet.catalogue.models.get(self._lane.model)):
-            # The estimate counts as one answer.
-            guess = self._lane.output_tokens / len(self._lane.order)
-            output_tokens = self._left * (guess + self._output_tokens) / (1 + self._answers)
-            model.backlogs[self._batch.id] = Backlog(
-                self._left, self._prompt_tokens_left, output_tokens, self._batch.expires_at
-            )
+        """What its tenant's limits hold back is left out, since no GPU would bring it sooner."""
+        if not (model := self._outlet.catalogue.models.get(self._lane.model)):
+            return
+        requests = self._open if self._is_limited else self._left
+        if not (requests and self._outlet.caller_of(self._batch)):
+            model.backlogs.pop(self._batch.id, None)
+            return
+        # The estimate counts as one answer.
+        guess = self._lane.output_tokens / len(self._lane.order)
+        model.backlogs[self._batch.id] = Backlog(
+            requests,
+            prompt_tokens=requests * self._prompt_tokens_left / self._left,
+            output_tokens=requests * (guess + self._output_tokens) / (1 + self._answers),
+            due_at=self._batch.expires_at,
+        )
 
     def _groups(self) -> Iterator[list[int]]:
         group, size = list[int](), 0
@@ -177,13 +186,13 @@ class LaneSender:
         outlet = self._outlet
         if self._is_backed_up() or not (caller := outlet.caller_of(self._batch)):
             return False
-        if not self._open:
-            return _leaves_enough(caller, 1.0)
+        self._is_limited = not _leaves_enough(caller)
+        if self._is_limited or not self._open:
+            return not self._is_limited
         model = outlet.catalogue.models.get(self._lane.model)
         return (
             self._open < _OPEN_PER_POD * max(len(model.pods) if model else 0, 1)
             and self._open_bytes + size <= _OPEN_BYTES / outlet.lanes
-            and _leaves_enough(caller, _SHARE_OF_LIMITS)
         )
 
     async def _answer(self, index: int, request: Request, size: int) -> None:
@@ -231,6 +240,6 @@ class LaneSender:
         return tried
 
 
-def _leaves_enough(caller: Caller, share: float) -> bool:
+def _leaves_enough(caller: Caller) -> bool:
     allowances = caller.quota.allowances if caller.quota else ()
-    return all(it.used + 1 <= share * it.limit for it in allowances if it.limit)
+    return all(it.used + 1 <= max(_SHARE_OF_LIMITS * it.limit, 1) for it in allowances if it.limit)

@@ -6,12 +6,12 @@ import time
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from tokenyard_gateway.batches.files import PART_BYTES, Files
+from tokenyard_gateway.batches.input_file import MAX_FILE_BYTES
 from tokenyard_gateway.batches.records import KEPT_S, File, file_id_of, new_content_key
 from tokenyard_gateway.batches.store import StoreUnavailableError
 from tokenyard_gateway.errors import GatewayError, bad_request
 from tokenyard_gateway.transport.server.messages import HttpRequest
 
-MAX_FILE_BYTES = 200 * 2**20
 _MAX_OTHER_BYTES = 2**14
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2 * _MAX_OTHER_BYTES
 

@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 ROUND_S = 2.0
 SILENCE_S = 10.0
 _SWEEP_EVERY_S = 600.0
+_LONGEST_PAUSE_S = 300.0
 _LEAVING_S = 3.0
 _ENDED_SHOWN = 20
 _DAY_S = 86_400
@@ -46,6 +47,7 @@ class Worker:
         self._ended = deque[Batch](maxlen=_ENDED_SHOWN)
         self._heard: dict[str, tuple[bytes | None, float]] = {}
         """Each holder's last heartbeat, and when it was first read. So no two clocks must agree."""
+        self._setbacks = Counter[str]()
         self._has_beaten = self._is_stopping = False
 
     def recent(self) -> list[Batch]:
@@ -104,8 +106,12 @@ class Worker:
             await self._beat()
 
     async def _beat(self) -> None:
+        path, beat = f"gateways/{self.shop.gateway}", secrets.token_hex(8).encode()
+        await self.store.put(path, beat)
+        # Some stores that speak S3 ignore the condition, on which "once" depends.
+        if not self._has_beaten and await self.store.put(path, beat, if_absent=True):
+            raise self.store.failure("it does not honour conditional writes (If-None-Match)")
         self._has_beaten = True
-        await self.store.put(f"gateways/{self.shop.gateway}", secrets.token_hex(8).encode())
 
     async def _look(self) -> None:
         marks = await self.journals.marks()
@@ -161,19 +167,22 @@ class Worker:
             task.add_done_callback(self._tasks.discard)
 
     async def _work(self, run: BatchRun) -> None:
-        """After any failure, the next round takes the batch up again."""
+        """After a failure, a later round takes the batch up again."""
+        batch_id = run.batch.id
         try:
             await run.run()
             if run.batch.ended_at:
                 self.endings[run.batch.status] += 1
                 self._note_ended(run.batch)
                 await self._close(run.batch)
-        except StoreUnavailableError:
-            pass
-        except Exception:
-            _log.exception("Batch %s was interrupted", run.batch.id)
+            self._setbacks.pop(batch_id, None)
+        except Exception as error:
+            if not isinstance(error, StoreUnavailableError):
+                _log.exception("Batch %s was interrupted", batch_id)
+            self._setbacks[batch_id] += 1
+            await asyncio.sleep(min(ROUND_S * (self._setbacks[batch_id] - 1), _LONGEST_PAUSE_S))
         finally:
-            del self.runs[run.batch.id]
+            del self.runs[batch_id]
 
     async def _close(self, batch: Batch) -> None:
         """Its mark stays until its bill is safe, so that some gateway will bill it again."""

@@ -105,7 +105,7 @@ class Accountant:
         if account.reservation:
             self._gate.settle(account.reservation, account.used_tokens)
         for record in account.records:
-            self._log.add(record)
+            self._log.add(record, account.charge is not None)
         if self._log.tracing and account.span:
             self._log.tracing.end(account.span, account.records)
 

@@ -31,8 +31,10 @@ class RequestLog:
         self._logs_all = settings.logs_every_request
         self._log_at = 0.0
 
-    def add(self, record: RequestRecord) -> None:
-        self.recent.append(record)
+    def add(self, record: RequestRecord, is_batch: bool = False) -> None:
+        """A batch would push every online request out, so only its notable ones are kept."""
+        if not is_batch:
+            self.recent.append(record)
         if record.is_notable:
             self.notable.append(record)
             # Overload makes every request notable, and is no time to be writing more.

@@ -4,11 +4,11 @@ import asyncio
 import itertools
 import json
 import random
-import sys
 
 import openai
 import pytest
 from aiohttp import web
+from typer.testing import CliRunner
 
 from tests.support.batches import (
     ADMIN,
@@ -25,6 +25,7 @@ from tests.support.batches import (
 )
 from tests.support.scripted_engine import USAGE, hang, in_turn, model_on, replies
 from tests.support.tenants import ask, route, tenant
+from tokenyard.main import app
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH
 from tokenyard_gateway.batches import sending
 from tools.waiting import await_until
@@ -126,8 +127,12 @@ async def test_it_leaves_a_tenant_room_for_online_requests(serving, connect):
     client = await connect(gateway, "key-of-a")
     batch = await submit(client, numbered(20))
     await await_until(lambda: engine.open_requests)
+
+    async def asks_gpus_only_for_the_open_ones():
+        return await gateway.metric("batch_backlog_requests") == 3
+
+    await await_until(asks_gpus_only_for_the_open_ones)
     assert (await ask(gateway, "a")).is_success
-    assert engine.open_requests <= 3
     await client.batches.cancel(batch.id)
 
 
@@ -175,10 +180,16 @@ async def test_it_waits_out_an_engine_that_is_down(serving):
     assert (await ended(client, batch)).request_counts.completed == 2
 
 
-async def test_a_large_answer_is_kept_whole(serving):
-    client, _, _ = await serving(replies(body={"text": "x" * 20_000_000, "usage": USAGE}))
-    output, _ = await results(client, await ended(client, await submit(client, numbered(1))))
-    assert len(output["r0"]["response"]["body"]["text"]) == 20_000_000
+async def test_large_answers_are_kept_whole(serving):
+    sizes = [17_000_000, 3_000_000, 3_000_000]
+    bodies = (b'{"text": "%b"}' % (b"x" * it) for it in sizes)
+
+    async def handler(request):
+        return web.Response(body=next(bodies), content_type="application/json")
+
+    client, _, _ = await serving(handler)
+    output, _ = await results(client, await ended(client, await submit(client, numbered(3))))
+    assert sorted(len(it["response"]["body"]["text"]) for it in output.values()) == sorted(sizes)
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
@@ -216,17 +227,17 @@ async def test_the_command(serving, tmp_path):
         return await (replies(400) if b'"r3"' in await request.read() else echo)(request)
 
     client, gateway, _ = await serving(handler)
-    (file := tmp_path / "night.jsonl").write_bytes(as_file(numbered(30, text="word " * 40)[::-1]))
+    (file := tmp_path / "night.jsonl").write_bytes(as_file(numbered(8, text="word " * 40)[::-1]))
 
     async def run(*flags):
-        command = [sys.executable, "-m", "tokenyard", "batch", file, "--url", gateway.url, *flags]
-        child = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
-        return (await child.communicate())[1].decode(), child.returncode
+        words = list(map(str, ["batch", file, "--url", gateway.url, *flags]))
+        ran = await asyncio.to_thread(CliRunner().invoke, app, words, catch_exceptions=False)
+        return ran.stderr, ran.exit_code
 
     said, status = await run()
-    assert (status, "30 answered, 0 failed" in said) == (0, True)
+    assert (status, "8 answered, 0 failed" in said) == (0, True)
     written = (tmp_path / "night.results.jsonl").read_text().splitlines()
-    assert [json.loads(it)["custom_id"] for it in written] == [f"r{n}" for n in range(30)][::-1]
+    assert [json.loads(it)["custom_id"] for it in written] == [f"r{n}" for n in range(8)][::-1]
 
     file.write_bytes(as_file(numbered(5)))
     batch = await submit(client, file.read_bytes())

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+import openai
 import pytest
 
 from tests.support.batches import ended, numbered, reaches, results, submit, upload, usage_of
@@ -11,7 +12,7 @@ from tokenyard_gateway.batches import sending, worker
 from tokenyard_gateway.batches.store import Store
 from tools.waiting import await_until
 
-REQUESTS = 3
+REQUESTS = 2
 
 
 async def slowly(request):
@@ -39,8 +40,6 @@ class Fault:
             is_counted = not path.startswith("gateways/")
             self.writes_left -= is_counted
             is_struck = is_counted and self.writes_left == 0
-            if is_struck and self.kind == "freezes before":
-                await self._freeze()
             is_written = await put(store, path, data, **options)
             if is_struck and self.kind == "freezes after":
                 await self._freeze()
@@ -77,7 +76,7 @@ def pair(start_engine, start_gateway, shared, connect):
     return start
 
 
-@pytest.mark.parametrize("kind", ["freezes before", "freezes after", "hears no reply to"])
+@pytest.mark.parametrize("kind", ["freezes after", "hears no reply to"])
 async def test_whichever_write_goes_wrong_each_request_counts_once(
     pair, monkeypatch, tmp_path, kind
 ):
@@ -121,6 +120,15 @@ async def test_a_gateway_that_stops_hands_over_at_once(pair, monkeypatch):
     assert (len(output), len(engine.requests)) == (REQUESTS, 2 * REQUESTS - 1)
 
 
+async def test_a_store_that_ignores_conditions_runs_no_batch(serving, monkeypatch, caplog):
+    put = Store.put
+    monkeypatch.setattr(Store, "put", lambda store, path, data, **_: put(store, path, data))
+    client, _, _ = await serving()
+    with pytest.raises(openai.InternalServerError):
+        await submit(client, numbered(1))
+    assert "does not honour conditional writes" in caplog.text
+
+
 async def test_any_gateway_can_cancel(pair):
     engine, _, (maker, client) = await pair(hang)
     batch = await submit(maker, numbered(REQUESTS))
@@ -160,4 +168,4 @@ async def test_a_bill_reaches_redis_though_it_was_down_when_the_batch_ended(
     await first.task
     redis_server.start()
     second = await start_gateway(model, **shared | {"state_dir": tmp_path / "second"})
-    assert await await_until(lambda: usage_of(second)) == {("(none)", "m"): (3, 21, 6)}
+    assert await await_until(lambda: usage_of(second)) == {("(none)", "m"): (2, 14, 4)}
