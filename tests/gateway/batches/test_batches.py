@@ -181,15 +181,17 @@ async def test_it_waits_out_an_engine_that_is_down(serving):
 
 
 async def test_large_answers_are_kept_whole(serving):
-    sizes = [17_000_000, 3_000_000, 3_000_000]
-    bodies = (b'{"text": "%b"}' % (b"x" * it) for it in sizes)
+    sizes = {"a": 17_000_000, "b": 3_000_000, "c": 3_000_000}
 
     async def handler(request):
-        return web.Response(body=next(bodies), content_type="application/json")
+        text = b"x" * sizes[(await request.json())["input"]]
+        return web.Response(body=b'{"text": "%b"}' % text, content_type="application/json")
 
     client, _, _ = await serving(handler)
-    output, _ = await results(client, await ended(client, await submit(client, numbered(3))))
-    assert sorted(len(it["response"]["body"]["text"]) for it in output.values()) == sorted(sizes)
+    lines = [line(it, url="/v1/embeddings", input=it) for it in sizes]
+    batch = await ended(client, await submit(client, lines, "/v1/embeddings"))
+    output, _ = await results(client, batch)
+    assert {name: len(it["response"]["body"]["text"]) for name, it in output.items()} == sizes
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
