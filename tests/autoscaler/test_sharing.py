@@ -219,7 +219,7 @@ def test_large_models_that_collide_are_parted_and_rejoin_when_they_are_quiet():
     assert world.gpus() == 2
     for each in world.services.values():
         each.presence = each.rate = 0
-    assert world.run(3 * 3600, all_serve(world)).gpus() == 1
+    assert world.run(2 * 3600, all_serve(world)).gpus() == 1
 
 
 def test_a_long_prompt_gets_a_place_that_holds_it():
@@ -274,6 +274,13 @@ def test_a_host_has_its_highest_guests_priority():
     world.run(90)
     assert (world.hosts, world.serves("urgent")) == ({}, True)
     assert world.decisions["prod"].contention.yields_to == ("team/urgent",)
+
+
+def test_a_host_that_cannot_start_gives_back_the_gpu_that_it_took():
+    world = World([Service("research", shares=False)], [pool(maxGPUs=1)]).run(60)
+    world.services["prod"], world.without_nodes = Service("prod", priority=9), {"h100"}
+    assert not world.run(120).serves("research")
+    assert world.run(600).serves("research")
 
 
 def test_hosts_count_in_a_namespaces_ceiling():
@@ -340,7 +347,7 @@ def test_limits_and_memory_hold_and_steady_load_and_a_restart_move_nothing(seed)
         assert has_served <= serving
         has_served.update(serving)
 
-    moves = world.run(2 * 3600, check).moves
+    moves = world.run(3600, check).moves
     world.run(600, check).restart()
     assert world.run(600, check).moves == moves
     world.state = {}

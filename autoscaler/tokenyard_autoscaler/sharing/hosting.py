@@ -43,9 +43,9 @@ def with_hosts(
         granted = [_granted(*pair, answers, now) for pair in zip(before, wished, strict=True)]
         for each, wish in zip(granted, wished, strict=True):
             name, place = each.model.name, wish.lodging.place
-            host = answers[_key(group, place.host)] if place else None
-            decisions[name] = _decision(each, granted, answers, host)
-            states[name] = _next_state(each, stepped.get(name), now)
+            host = _key(group, place.host if place else "")
+            decisions[name] = _decision(each, granted, answers, answers.get(host))
+            states[name] = _next_state(each, stepped.get(name), stepped.get(host), now)
     for model in observed.models:
         if not model.sharing:
             decisions[model.name] = answers[model.name]
@@ -103,6 +103,7 @@ def _claims(
             _key(group, name),
             Scaling("fixed", replicas=int(bool(lodgers))),
             offerings=[offering],
+            revisions={offering.name: group},
             standing=replace(highest.model.standing, is_admitted=True),
         )
         if host and host.is_terminating:
@@ -111,7 +112,9 @@ def _claims(
             ready_at = host.created_at if host.serving else None
             pod = Pod(name, offering.name, host.created_at, ready_at, host.unschedulable)
             model = replace(model, placed={offering.name: 1}, pods=[pod])
-        yield model, ModelState(Saved(planned={offering.name: 1} if name in promised else None))
+        failed = next(filter(None, (each.lodging.failed_start for each in lodgers)), None)
+        planned = {offering.name: 1} if name in promised else None
+        yield model, ModelState(Saved(planned, failed_start=failed))
 
 
 def _own_parts(
@@ -215,9 +218,14 @@ def _explanation(member: Member, group: Sequence[Member]) -> Explanation:
     return Explanation("Shared", lodging.why, chosen, price / guests)
 
 
-def _next_state(member: Member, stepped: ModelState | None, now: float) -> ModelState:
+def _next_state(
+    member: Member, stepped: ModelState | None, host: ModelState | None, now: float
+) -> ModelState:
     state = stepped or member.state
-    saved = structs.replace(state.saved, lodging=member.lodging)
+    lodging = structs.replace(
+        member.lodging, failed_start=host.saved.failed_start if host else None
+    )
+    saved = structs.replace(state.saved, lodging=lodging)
     if stepped is None:
         saved = structs.replace(saved, planned={}, shares={}, explanation=None, shortfall=None)
         state = replace(state, traffic=state.traffic.after(member.model.demand, now))

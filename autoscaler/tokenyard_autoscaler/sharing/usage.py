@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, structs
 
 from tokenyard_autoscaler.decision import Place
 from tokenyard_autoscaler.observed import ModelObservation
+from tokenyard_autoscaler.solver.stuck import FailedStart
 
 _LONG_S, _SHORT_S = 3600.0, 120.0
 _LASTING = 0.9
@@ -34,6 +35,8 @@ class Lodging(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """The longest sequence that it has lately needed."""
     context_day: int = 0
     """When it last needed nearly so much, in days."""
+    failed_start: FailedStart | None = None
+    """Of the hosts that it has been given. It is kept here, since they come and go."""
 
 
 @dataclass(frozen=True, slots=True)
