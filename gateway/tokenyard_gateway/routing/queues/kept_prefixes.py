@@ -8,7 +8,6 @@ write so much after it that it is dropped, for as long as nearly all such sessio
 
 from collections import deque
 from collections.abc import Sequence
-from heapq import nlargest
 from typing import NamedTuple
 
 from tokenyard_gateway.routing.policies.base import RoutingContext
@@ -16,11 +15,12 @@ from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
 
 _COSTLY_DEADLINES = 0.25
 """A prompt is kept if computing it takes longer."""
-_LOST_SHARE = 0.004
-"""Of online requests: those that may return after their prompt is no longer kept."""
+_MISSED_SHARE = 0.003
+"""Of online requests: those that may miss by returning after their prompt is no longer kept."""
 _REQUESTS_REMEMBERED = 1000
 _FIRST_PAUSE_S = 30.0
-"""Assumed until enough requests have been seen."""
+_FIRST_REQUESTS = 100
+"""Until so many have been seen, sessions are taken to pause for at least that long."""
 _LONGEST_PAUSE_S = 600.0
 _MOST_KEPT = 8192
 _USABLE = 0.95
@@ -42,8 +42,8 @@ class KeptPrefixes:
         self._context = context
         self._prefixes: dict[int, _Prefix] = {}
         """By a block near the end, least recently used first."""
-        self._pauses: deque[tuple[int, float]] = deque(maxlen=_REQUESTS_REMEMBERED)
-        """With the number of the online request that ended each."""
+        self._pauses: deque[tuple[float, float, int]] = deque(maxlen=_REQUESTS_REMEMBERED)
+        """With the chance of a miss had its prompt been lost, and the request that ended it."""
         self._requests = 0
         self._claims: dict[Replica, float] = {}
         """The tokens that are kept, less the count at which the oldest of them was used."""
@@ -57,7 +57,9 @@ class KeptPrefixes:
             replica.written_tokens += sent.new_tokens + context.workload.mean_output_tokens
             return
         for block in filter(self._prefixes.__contains__, reversed(blocks)):
-            self._pauses.append((self._requests, now - self._prefixes.pop(block).used_at))
+            last = self._prefixes.pop(block)
+            miss = min(replica.speed.model.prefill_s(last.tokens, 0.0) / context.deadline_s, 1) ** 2
+            self._pauses.append((now - last.used_at, miss, self._requests))
             break
         in_use = replica.background.context_tokens * replica.kv_per_context_token
         written = replica.written_tokens - in_use
@@ -85,10 +87,9 @@ class KeptPrefixes:
 
     def _pause_s(self) -> float:
         """From one turn's start to the next's."""
-        recent = (
-            it for number, it in self._pauses if number > self._requests - _REQUESTS_REMEMBERED
-        )
-        may_lose = int(_LOST_SHARE * min(self._requests, _REQUESTS_REMEMBERED))
-        longest = nlargest(may_lose + 1, recent)
-        pause_s = longest[may_lose] if len(longest) > may_lose else 0.0
-        return min(pause_s if may_lose else max(pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+        least_s = _FIRST_PAUSE_S if self._requests < _FIRST_REQUESTS else 0.0
+        misses = _MISSED_SHARE * min(self._requests, _REQUESTS_REMEMBERED)
+        for pause_s, miss, request in sorted(self._pauses, reverse=True):
+            if request > self._requests - _REQUESTS_REMEMBERED and (misses := misses - miss) < 0:
+                return min(max(pause_s, least_s), _LONGEST_PAUSE_S)
+        return least_s

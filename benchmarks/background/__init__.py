@@ -1,0 +1,1 @@
+"""Flex and batch work beside online traffic."""
