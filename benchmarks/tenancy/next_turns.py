@@ -21,8 +21,8 @@ from tokenyard_lab.simulator import (
 from tokenyard_lab.traces import Trace, coding
 
 TARGETS = SLO(ttft_s=2.0, tpot_s=0.05)
-_FLEET = "4xH100"
-_SECONDS = 900
+_FLEET = "2xH100"
+_SECONDS = 600
 _BEFORE_S, _RETRY_AFTER_S = 0.5, 5.0
 
 
@@ -61,10 +61,10 @@ def at_rate(rate_per_s: float) -> Trace:
 def main() -> None:
     fleet = parse_fleet(_FLEET)
     alone = Scenario(fleet, TARGETS)
-    capacity = search_goodput(lambda rate: bool(attained(at_rate(rate), alone)), 3.0, stride=4)
+    capacity = search_goodput(lambda rate: bool(attained(at_rate(rate), alone)), 1.5, stride=4)
     assert capacity
     print(f"Simulated: coding on {_FLEET}, whose capacity is {capacity:.2f} requests a second")
-    for load in 1.5, 2.0, 3.0:
+    for load in 1.5, 2.5:
         trace = at_rate(load * capacity)
         for gateways in 1, 3:
             history = simulate(trace, Scenario(fleet, TARGETS, gateways=gateways))

@@ -186,16 +186,25 @@ class SimulatedOperator:
         queued = sum(it.router.waiting for it in self.cluster.gateways) / max(len(snapshots), 1)
         for each in snapshots:
             engine = self.cluster.engines[each.name].scheduler
-            metric = METRICS[self._fleet.metric](engine, queued)
+            metric = each.online_part(METRICS[self._fleet.metric](engine, queued))
+            waiting = round(each.online_part(engine.waiting) or 0)
             cached = meter.cache_value(each.name)
-            backends.append(BackendLoad(each.name, each.in_flight, engine.waiting, cached, metric))
+            backends.append(BackendLoad(each.name, each.in_flight, waiting, cached, metric))
             if each.learned and each.name in self._pods:
                 speed = PoolSpeed(each.model, engine.profile.kv_capacity_tokens, learned=True)
                 speeds[self._pods[each.name].offering] = speed
         counters = meter.counters(self._now_s)
         router, longest = gateway.router, meter.context_tokens(self._now_s)
         return ModelDemand(
-            counters, router.waiting, router.held, backends, speeds, context_tokens=longest
+            counters,
+            router.waiting,
+            router.held,
+            backends,
+            speeds,
+            context_tokens=longest,
+            background_queued=router.background[0],
+            background_running=router.background[1],
+            backlogs=gateway.backlogs,
         )
 
     def _create(self, offering: str, at_s: float) -> tuple[str, int]:

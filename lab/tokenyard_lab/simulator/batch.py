@@ -105,6 +105,7 @@ class SimulatedBatch:
             request = self._as_own_text(request)
             self._open[request.number] = _OpenRequest(request, self._clock.now_s)
             self._route(request.number)
+        self._gateway.backlogs = {"batch": self.backlog} if self.backlog else {}
         if self.backlog:
             self._clock.after(_TICK_S, self._tick)
 

@@ -12,6 +12,7 @@ from random import Random
 from typing import Protocol
 
 from tokenyard_core.engines import EngineStats
+from tokenyard_core.wire.demand import Backlog
 from tokenyard_gateway.routing.peers.updates import Updates
 from tokenyard_gateway.routing.policies import POLICIES
 from tokenyard_gateway.routing.queues.lines import Waiting
@@ -45,6 +46,7 @@ class SimulatedGateway:
     waiting: dict[Waiting, int] = field(default_factory=dict)
     """With each one's number in the trace."""
     is_release_due: bool = False
+    backlogs: dict[str, Backlog] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
