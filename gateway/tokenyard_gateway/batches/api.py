@@ -34,7 +34,8 @@ _NO_STORE = (
     "Batches need a place for their files. Set the chart's gateway.files.url to a bucket, or "
     "gateway.files.claim to a volume claim. Without the chart, pass --files."
 )
-_Key, _Value = Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]
+_Key = Annotated[str, Meta(max_length=64)]
+_Value = Annotated[str, Meta(max_length=512)]
 
 
 class _Expiry(Struct):

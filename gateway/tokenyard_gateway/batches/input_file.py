@@ -1,6 +1,7 @@
 """A batch's input: JSON Lines as editors and scripts save it, read in pieces. No I/O."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from msgspec import Raw
 from tokenyard_gateway.errors import GatewayError
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
+OTHER_FORMAT = "not_json_lines"
 MAX_FILE_BYTES = 200 * 2**20
 MAX_CUSTOM_ID_CHARS = 512
 
@@ -18,6 +20,7 @@ _SHAPE = '{"custom_id": ..., "method": "POST", "url": ..., "body": {...}}'
 _OTHER_FORMATS = {
     b"\x1f\x8b": "The file is compressed with gzip. Upload it unpacked.",
     b"PK\x03\x04": "The file is a zip archive or a workbook. Upload JSON Lines.",
+    b"{\n": "This request is spread over several lines. Write each on one, as `jq -c` does.",
     b"[": f"This opens a JSON array. Write each request on a line of its own: {_SHAPE}.",
 }
 
@@ -117,8 +120,12 @@ def read_fields(data: bytes, encoding: str) -> Fields:
         cause = f"The line is not one whole JSON object: {error}."
         if b"}\r{" in data:
             cause = "Lines end in a carriage return alone. Save the file with LF or CRLF."
-    others = (text for start, text in _OTHER_FORMATS.items() if data.lstrip().startswith(start))
-    raise _wrong("invalid_json_line", next(others, cause))
+        elif re.search(rb"[:,\[]\s*(NaN|-?Infinity)\s*[,}\]]", data):
+            cause = "JSON has no NaN or Infinity. Write a number, or leave the field out."
+    for start, text in _OTHER_FORMATS.items():
+        if (data.strip() + b"\n").startswith(start):
+            raise _wrong(OTHER_FORMAT, text)
+    raise _wrong("invalid_json_line", cause)
 
 
 def _wrong(code: str, message: str, param: str | None = None) -> GatewayError:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from tokenyard_gateway.batches.input_file import Line, LineSplitter, read_request
+from tokenyard_gateway.batches.input_file import OTHER_FORMAT, Line, LineSplitter, read_request
 from tokenyard_gateway.batches.records import Problem
 from tokenyard_gateway.errors import GatewayError, bad_request
 from tokenyard_gateway.fleet.registry import Catalogue
@@ -83,7 +83,8 @@ class Planner:
                     plan.problems.append(Problem("too_many_requests", message, None, line.number))
                     break
                 self._add(line)
-                if len(plan.problems) == MAX_PROBLEMS:
+                is_other_format = plan.problems and plan.problems[0].code == OTHER_FORMAT
+                if is_other_format or len(plan.problems) == MAX_PROBLEMS:
                     break
         except GatewayError as error:
             if error.status >= 500:

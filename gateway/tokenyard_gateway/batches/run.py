@@ -109,15 +109,18 @@ class BatchRun:
         """None if that has ended it."""
         shop, batch = self._shop, self.batch
         if batch.in_progress_at and (ending := self._due_ending()):
-            return await self._end(ending)
+            await self._end(ending)
+            return None
         if not (caller := shop.outlet.caller_of(batch)):
-            return await self._end("failed", _TENANT_GONE)
+            await self._end("failed", _TENANT_GONE)
+            return None
         done = self._done if batch.in_progress_at else None
         planner = Planner(batch.endpoint, caller, shop.outlet.catalogue, shop.outlet.memory, done)
         async with shop.reading:
             plan = await planner.read(shop.files.stream(batch.owner, batch.input))
         if plan.problems:
-            return await self._end("failed", *plan.problems)
+            await self._end("failed", *plan.problems)
+            return None
         if not batch.in_progress_at:
             total, models, now = len(plan.starts), sorted(plan.names), int(time.time())
             await self._write(
@@ -152,7 +155,10 @@ class BatchRun:
         try:
             while not self._due_ending() and self._room_bytes >= 0:
                 for sender, lane in zip(senders, lanes, strict=True):
-                    lane.result() if lane.done() else sender.report_backlog()
+                    if lane.done():
+                        lane.result()  # Raises what ended it.
+                    else:
+                        sender.report_backlog()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_S):
                         await self.stirred.wait()
