@@ -63,6 +63,7 @@ BENCHMARKS = [
     Benchmark("adapters-settling", 2, "benchmarks.adapters.settling", "test"),
     Benchmark("adapters-goodput", 3, "benchmarks.adapters.goodput"),
     Benchmark("tenants-limits", 3, "benchmarks.tenancy.limits", "test"),
+    Benchmark("tenants-budgets", 3, "benchmarks.tenancy.budgets", "test"),
     Benchmark("tenants-fairness", 5, "benchmarks.tenancy.fairness"),
     Benchmark("tenants-next-turns", 4, "benchmarks.tenancy.next_turns"),
     Benchmark("background-simulated", 4, "benchmarks.background.simulated"),

@@ -95,6 +95,8 @@ gateway:
   timeouts: {connect: "", firstToken: "", idle: "", wake: "", keepAlive: "", flexWait: ""}
   # Sites whose pages may call from a browser, such as https://app.example.com.
   corsOrigins: []
+  # Issuers whose tokens count as Tenants' keys, as in a token's `iss`, and the `aud` that they must have.
+  oidc: {issuers: [], audience: tokenyard}
   # Where batches and their files are kept. Without `url` or `claim`, there are no batches.
   files:
     # s3://BUCKET/PATH or gs://BUCKET/PATH.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tokenyard_core.specs import ModelRoute, Tenant
 from tokenyard_core.wire.gpu_findings import Finding
@@ -17,12 +18,16 @@ from tokenyard_gateway.proxy.accounting import Accountant
 from tokenyard_gateway.proxy.dispatch import Dispatcher
 from tokenyard_gateway.proxy.models_api import model_routes
 from tokenyard_gateway.proxy.stored_responses import RESPONSE_ID
+from tokenyard_gateway.routing.types import Share
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.telemetry.metrics import Metrics
 from tokenyard_gateway.telemetry.request_log import RequestLog
-from tokenyard_gateway.tenancy.caller import UNRESTRICTED
+from tokenyard_gateway.tenancy.api_keys import UnverifiedError
+from tokenyard_gateway.tenancy.budgets import Budgets
+from tokenyard_gateway.tenancy.caller import UNRESTRICTED, Caller
 from tokenyard_gateway.tenancy.directory import Directory
 from tokenyard_gateway.tenancy.quotas.gate import QuotaGate
+from tokenyard_gateway.tenancy.usage.bill import Bill
 from tokenyard_gateway.tenancy.usage.peers import FindPeers
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.transport.server.asgi import through_asgi
@@ -32,6 +37,12 @@ from tokenyard_gateway.transport.server.cors import Cors, is_preflight
 from tokenyard_gateway.transport.server.messages import HttpReply, HttpRequest
 from tokenyard_gateway.transport.server.site import Site
 
+if TYPE_CHECKING:
+    from tokenyard_gateway.tenancy.oidc.issuers import AskCluster
+    from tokenyard_gateway.tenancy.oidc.sign_in import SignIn
+
+_UNVERIFIED = Caller(Share("(unverified)"), is_tenant=True)
+"""All such requests together have one tenant's share of connections and memory."""
 _CHAT_PATH = "/v1/chat/completions"
 _STORED_ROUTES = {
     "GET": re.compile(rf"/v1/responses/({RESPONSE_ID})"),
@@ -42,7 +53,12 @@ _STORED_ROUTES = {
 class Gateway:
     """The parts of one gateway process, wired together. `serve` makes one and runs it."""
 
-    def __init__(self, settings: Settings, find_peers: FindPeers | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        find_peers: FindPeers | None = None,
+        ask_cluster: "AskCluster | None" = None,
+    ) -> None:
         self.settings = settings
         self.metrics = Metrics()
         self.catalogue = Catalogue(settings, self.metrics)
@@ -59,8 +75,15 @@ class Gateway:
             body_stall_s=settings.idle_timeout_s,
             cors=Cors(settings.cors_origins) if settings.cors_origins else None,
         )
-        self._directory = Directory(settings, self.gate.book)
-        accountant = Accountant(self.gate, self.recorder, self.request_log)
+        self.bill = Bill(self.recorder, self.catalogue.costs_per_hour, self.catalogue.base_of)
+        self.budgets = Budgets(self.recorder, self.gate.book)
+        self.sign_in: SignIn | None = None
+        if settings.oidc_issuers:
+            from tokenyard_gateway.tenancy.oidc import sign_in
+
+            self.sign_in = sign_in.SignIn(settings, ask_cluster)
+        self._directory = Directory(settings, self.gate.book, self.budgets, self.sign_in)
+        accountant = Accountant(self.gate, self.budgets, self.recorder, self.request_log)
         self._dispatcher = Dispatcher(settings, self.catalogue, accountant)
         self._other_routes = model_routes(self.catalogue, self._directory, lambda: self.ready)
         self.batches: Worker | None = None
@@ -105,14 +128,27 @@ class Gateway:
         if is_open and not request.announces_body:
             request.needs_key = False
             return None
-        caller = self._directory.identify(request.headers)
+        try:
+            caller = self._directory.identify(request.headers)
+        except UnverifiedError:
+            caller = _UNVERIFIED
         if request.path == batch_api.UPLOAD_PATH and request.method == "POST":
             request.stream = BodyStream(MAX_FORM_BYTES)
         return caller.name if caller.is_tenant else None
 
+    async def _ask_issuer(self, request: HttpRequest) -> None:
+        """The first token that a new key has signed waits, and is not refused."""
+        try:
+            self._directory.identify(request.headers)
+        except UnverifiedError as unverified:
+            assert self.sign_in
+            await self.sign_in.issuers.refresh(unverified.issuer)
+
     async def _handle(self, request: HttpRequest, reply: HttpReply) -> None:
         # The key is looked up again, since it may have been revoked while the body arrived.
         method, path, identify = request.method, request.path, self._directory.identify
+        if request.tenant is _UNVERIFIED.share.tenant:
+            await self._ask_issuer(request)
         if method == "POST" and (endpoint := POST_ENDPOINTS.get(path)):
             await self._dispatcher.infer(endpoint, request, reply, identify(request.headers))
         elif method in _STORED_ROUTES and (route := _STORED_ROUTES[method].fullmatch(path)):

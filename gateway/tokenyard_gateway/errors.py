@@ -6,6 +6,7 @@ import msgspec
 
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -41,9 +42,10 @@ class GatewayError(Exception):
     @property
     def details(self) -> dict[str, str | None]:
         default_type = "api_error" if self.status >= 500 else "invalid_request_error"
+        is_own_type = self.code == "insufficient_quota"  # As OpenAI has it.
         return {
             "message": self.message,
-            "type": _ERROR_TYPES.get(self.status, default_type),
+            "type": self.code if is_own_type else _ERROR_TYPES.get(self.status, default_type),
             "param": self.param,
             "code": self.code,
         }

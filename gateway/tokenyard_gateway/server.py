@@ -6,6 +6,7 @@ import ctypes
 import resource
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tokenyard_gateway.admin.site import admin_site
 from tokenyard_gateway.app import Gateway
@@ -14,6 +15,9 @@ from tokenyard_gateway.pacing import keep_collections_short
 from tokenyard_gateway.settings import MIB, Settings
 from tokenyard_gateway.tenancy.usage.peers import FindPeers
 from tokenyard_gateway.transport.server.listener import MAX_CONNECTIONS, Listener
+
+if TYPE_CHECKING:
+    from tokenyard_gateway.tenancy.oidc.issuers import AskCluster
 
 _LAST_WORDS_S = 2.0
 _MAX_ADMIN_CONNECTIONS = 2048
@@ -26,18 +30,21 @@ async def serve(
     stop: asyncio.Event,
     on_listening: Callable[[int, int], None] | None = None,
     find_peers: FindPeers | None = None,
+    ask_cluster: "AskCluster | None" = None,
 ) -> None:
     """Serve until `stop` is set, then drain. A port of 0 is chosen, and given to `on_listening`."""
     # Each request also has a connection to its engine.
     share = _allow_open_files(2 * (MAX_CONNECTIONS + _MAX_ADMIN_CONNECTIONS) + 1024)
     _return_large_blocks()
-    gateway = Gateway(settings, find_peers)
+    gateway = Gateway(settings, find_peers, ask_cluster)
     async with contextlib.AsyncExitStack() as cleanup:
         if tracing := gateway.request_log.tracing:
             cleanup.push_async_callback(asyncio.to_thread, tracing.close)
         cleanup.push_async_callback(gateway.catalogue.close)
         collector = partial(keep_collections_short, lambda: not gateway.site.answering)
-        for background in collector, gateway.gate.run, gateway.recorder.run:
+        jobs = [collector, gateway.gate.run, gateway.recorder.run]
+        jobs += [gateway.bill.run, gateway.budgets.run]
+        for background in jobs + ([gateway.sign_in.issuers.run] if gateway.sign_in else []):
             cleanup.push_async_callback(_cancel, asyncio.create_task(background()))
         batches = asyncio.create_task(gateway.batches.run() if gateway.batches else stop.wait())
         cleanup.push_async_callback(_cancel, batches)

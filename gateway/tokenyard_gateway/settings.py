@@ -7,6 +7,9 @@ from pathlib import Path
 
 MIB = 1024 * 1024
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?")
+_TRUSTED_URL = re.compile(
+    r"(https://[^/@\s]+|http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?)(/\S*)?"
+)
 _DEFAULT_PORT = re.compile(r"(http://.*):80|(https://.*):443")
 
 
@@ -23,6 +26,9 @@ class Settings:
     """For what the admin port says of tenants and requests."""
     tenant_secret: str | None = field(default=None, repr=False)
     """Behind cache salts and response ids. Without it, one is made and kept in `state_dir`."""
+    oidc_issuers: tuple[str, ...] = ()
+    """Whose tokens count as keys, each without a last slash."""
+    oidc_audience: str = ""
     state_dir: Path | None = None
     """For what must outlive a gateway: usage, and the secret above."""
     files_url: str | None = None
@@ -76,6 +82,22 @@ def origins_from(urls: Iterable[str]) -> tuple[str, ...]:
         default = _DEFAULT_PORT.fullmatch(origin)
         origins.append((default[1] or default[2]) if default else origin)
     return tuple(origins)
+
+
+def is_trusted_url(url: str) -> bool:
+    """Whether nobody on the way could change what it answers."""
+    return _TRUSTED_URL.fullmatch(url) is not None
+
+
+def issuers_from(urls: Iterable[str], audience: str | None) -> tuple[str, ...]:
+    """Raises ValueError."""
+    issuers = tuple(dict.fromkeys(url.strip().rstrip("/") for url in urls))
+    for issuer in issuers:
+        if not is_trusted_url(issuer):
+            raise ValueError(f"{issuer!r} is not an https:// address, as in a token's `iss`")
+    if bool(issuers) != bool(audience):
+        raise ValueError("give --oidc-issuer and --oidc-audience together")
+    return issuers
 
 
 def files_url_from(text: str) -> str:

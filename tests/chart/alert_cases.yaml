@@ -23,6 +23,8 @@ tests:
       - {series: 'tokenyard_backend_available{model="m", backend="p"}', values: 1x90}
       - {series: tokenyard_redis_connected, values: 1x90}
       - {series: 'tokenyard_tenant_limited_requests_total{tenant="t"}', values: 7x90}
+      - {series: 'tokenyard_tenant_budget{tenant="t"}', values: 100x90}
+      - {series: 'tokenyard_tenant_budget_spent{tenant="t"}', values: 79x90}
       - {series: 'tokenyard_resource_ready{kind="Model", resource="a/m"}', values: 1x90}
       - {series: 'tokenyard_gpu_finding{node="n", action="none"}', values: 1x90}
     promql_expr_test:
@@ -42,6 +44,8 @@ tests:
       - {series: 'tokenyard_backend_available{model="m", backend="p"}', values: 0x90}
       - {series: tokenyard_redis_connected, values: 0x90}
       - {series: 'tokenyard_tenant_limited_requests_total{tenant="t"}', values: 0+1x90}
+      - {series: 'tokenyard_tenant_budget{tenant="t"}', values: 100x90}
+      - {series: 'tokenyard_tenant_budget_spent{tenant="t"}', values: 80x90}
       - {series: 'tokenyard_resource_ready{resource="a/m", reason="Loading"}', values: 0x69 stale}
       - {series: 'tokenyard_resource_ready{resource="a/m", reason="CrashLoop"}', values: _x70 0x20}
       - {series: 'tokenyard_gpu_finding{node="n", action="reset-gpu"}', values: 1x90}
@@ -49,7 +53,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 90m
-        exp_samples: [{labels: "{}", value: 12}]
+        exp_samples: [{labels: "{}", value: 13}]
     alert_rule_test:
       - alertname: TokenyardSLOMissed
         eval_time: 90m

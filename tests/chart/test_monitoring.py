@@ -91,7 +91,8 @@ def declare_fleet(kube, admin, ports):
     for name, port in ports.items():
         add_model(admin, name, port)
     greedy = tenant_manifest("greedy", limits={"requestsPerMinute": 1})
-    kube.apply(tenant_manifest("search"), greedy, namespace=NAMESPACE)
+    frugal = tenant_manifest("frugal", budget={"amount": 5, "period": "day"})
+    kube.apply(tenant_manifest("search"), greedy, frugal, namespace=NAMESPACE)
     finding = gpu_findings.Finding(
         id="1",
         gpu="GPU-1",

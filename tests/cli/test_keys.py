@@ -6,6 +6,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from tokenyard.keyring import StoredKey
 from tokenyard.keyring.files import TenantFiles
 from tokenyard.main import app
 from tokenyard_core.api_keys import key_hash
@@ -101,7 +102,12 @@ def test_edits_at_the_same_time_all_land(tmp_path):
     (tmp_path / "t.yaml").write_text(HEAD)
     wanted = [key_hash(str(number)) for number in range(12)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda each: TenantFiles(tmp_path).add("team", each, is_new=False), wanted))
+        list(
+            pool.map(
+                lambda each: TenantFiles(tmp_path).add("team", StoredKey(each), is_new=False),
+                wanted,
+            )
+        )
     assert sorted(hashes(tmp_path)) == sorted(wanted)
 
 
@@ -120,3 +126,21 @@ def test_a_key_that_a_broken_file_lists_too_is_not_called_revoked(tmp_path):
     result = keys("revoke", "team", OLD[:12], "-f", tmp_path)
     assert (result.exit_code, "Revoked" in result.output) == (1, False)
     assert "a.yaml, which has a mistake" in result.output
+
+
+@pytest.mark.parametrize("text", LAYOUTS, ids=range(len(LAYOUTS)))
+def test_a_key_with_a_name_and_an_expiry_comes_and_goes_in_any_layout(tmp_path, text):
+    (path := tmp_path / "t.yaml").write_bytes(text.encode())
+    before = hashes(path)
+
+    def named():
+        [team] = (it for it in load(read_files([path])).of(Tenant) if it.name == "team")
+        return [(each.name, each.hash, each.expires) for each in team.spec.keys]
+
+    key = keys("create", "team", "--name=ci", "--expires=2999-01-31", "-f", path).stdout.strip()
+    assert named() == [("ci", key_hash(key), "2999-01-31")]
+    assert re.search(r"team +\w{12} +ci +2999-01-31", keys("list", "-f", path).output)
+    assert "has a key named ci" in keys("create", "team", "--name=ci", "-f", path).output
+    assert keys("create", "team", "--expires=2020-01-01", "-f", path).exit_code == 2
+    assert keys("revoke", "team", "ci", "-f", path).exit_code == 0
+    assert (named(), hashes(path)) == ([], before)

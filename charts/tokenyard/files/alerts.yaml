@@ -87,6 +87,13 @@ groups:
           description: Run `tokenyard preflight`, and read the operator pods' logs.
 
       # Without the reason, which changes with each turn of a crash loop.
+      - alert: TokenyardBudgetNearlySpent
+        expr: max by (tenant) (tokenyard_tenant_budget_spent) / max by (tenant) (tokenyard_tenant_budget) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} has spent {{ $value | humanizePercentage }} of its budget."
+          description: Once it is spent, its requests are refused until it renews. `tokenyard usage --by-key` shows where it went.
+
       - alert: TokenyardResourceNotReady
         expr: max by (kind, resource) (tokenyard_resource_ready) == 0
         for: 30m

@@ -43,6 +43,12 @@ spec:
             {{- if $gateway.auth.allowAnonymous }}
             - --allow-anonymous
             {{- end }}
+            {{- range ($gateway.oidc).issuers }}
+            - {{ printf "--oidc-issuer=%s" . | quote }}
+            {{- end }}
+            {{- if ($gateway.oidc).issuers }}
+            - {{ printf "--oidc-audience=%s" ($gateway.oidc.audience | default "tokenyard") | quote }}
+            {{- end }}
             {{- range $gateway.corsOrigins }}
             - {{ printf "--cors-origin=%s" . | quote }}
             {{- end }}

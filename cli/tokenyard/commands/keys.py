@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from tokenyard.commands.options import parsing
+
 if TYPE_CHECKING:
-    from tokenyard.keyring import Tenants
+    from tokenyard.keyring import StoredKey, Tenants
 
 keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke tenants' API keys.")
 
@@ -32,21 +34,33 @@ def create(
     new: Annotated[
         bool, Option("--new", help="Add the Tenant too, with every model and no limit.")
     ] = False,
+    name: Annotated[str | None, Option(help="What usage calls it.", show_default="its id")] = None,
+    expires: Annotated[
+        str | None, Option(metavar="DAY", help="When it stops working, such as 2027-01-31 (UTC).")
+    ] = None,
     file: InFile = None,
     namespace: InNamespace = None,
 ) -> None:
     """Print a new key, this once. Only its hash is stored."""
-    from tokenyard.keyring import KeysError
+    from tokenyard.keyring import KeysError, StoredKey
     from tokenyard_core.api_keys import ID_CHARS, key_hash, new_key
 
     key = new_key()
+    if name is not None:
+        _check_name(name, "--name")
+    elif expires is not None:
+        name = key_hash(key)[:ID_CHARS]
+    stored = StoredKey(key_hash(key), name, expires if expires is None else _future(expires))
     with _tenants(file, namespace) as tenants:
         if new:
-            _check_name(tenant)
-        is_new = new and tenant not in tenants.key_hashes()
-        if not is_new and len(_hashes_of(tenant, tenants, "; --new adds it")) >= _MAX_KEYS:
+            _check_name(tenant, "TENANT")
+        is_new = new and tenant not in tenants.by_tenant()
+        held = () if is_new else _keys_of(tenant, tenants, "; --new adds it")
+        if name and any(each.name == name for each in held):
+            raise KeysError(f"{tenant} has a key named {name}; revoke it, or choose another name")
+        if len(held) >= _MAX_KEYS:
             raise KeysError(f"{tenant} has {_MAX_KEYS} keys, which is the most; revoke one first")
-        tenants.add(tenant, key_hash(key), is_new=is_new)
+        tenants.add(tenant, stored, is_new=is_new)
     typer.echo(key)
     made = f"Key {key_hash(key)[:ID_CHARS]} of {tenant}, in {tenants.place}."
     typer.echo(f"{made} Keep it now: it cannot be shown again.", err=True)
@@ -65,23 +79,29 @@ def list_(
     from tokenyard_core.api_keys import ID_CHARS
 
     with _tenants(file, namespace) as tenants:
-        found = {tenant: _hashes_of(tenant, tenants)} if tenant else tenants.key_hashes()
-    ids = {name: [each[:ID_CHARS] for each in found[name]] for name in sorted(found)}
+        found = {tenant: _keys_of(tenant, tenants)} if tenant else tenants.by_tenant()
+    ids = {name: [each.hash[:ID_CHARS] for each in found[name]] for name in sorted(found)}
     if as_json:
         typer.echo(json.dumps(ids, indent=2))
     elif not ids:
         typer.echo(f"There is no Tenant in {tenants.place}.", err=True)
     else:
-        rows = [(name, each) for name, of in ids.items() for each in of or ["none"]]
-        width = max(len("TENANT"), *map(len, ids))
-        for name, each in ("TENANT", "KEY"), *rows:
-            typer.echo(_printable(f"{name:{width}}  {each}"))
+        rows = [("TENANT", "KEY", "NAME", "EXPIRES")]
+        for name in ids:
+            own = [
+                (name, it.hash[:ID_CHARS], it.name or "", it.expires or "") for it in found[name]
+            ]
+            rows += own or [(name, "none", "", "")]
+        columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+        for at in range(len(rows)):
+            cells = (column[at].ljust(max(map(len, column))) for column in columns)
+            typer.echo(_printable("  ".join(cells).rstrip()))
 
 
 @keys.command()
 def revoke(
     tenant: TenantName,
-    key: Annotated[str, Argument(metavar="ID", help="A key's id, or - to read the key itself.")],
+    key: Annotated[str, Argument(metavar="ID", help="A key's id or name, or - to read the key.")],
     file: InFile = None,
     namespace: InNamespace = None,
 ) -> None:
@@ -94,11 +114,13 @@ def revoke(
     key = (sys.stdin.readline(4096) if key == "-" else key).strip()
     with _tenants(file, namespace) as tenants:
         is_id = re.fullmatch(r"[0-9a-f]{6,64}", key)
-        matching = [
-            each
-            for each in _hashes_of(tenant, tenants)
-            if each == key_hash(key) or (is_id and each.startswith(key))
-        ]
+        matching = list(
+            {
+                it.hash
+                for it in _keys_of(tenant, tenants)
+                if it.hash == key_hash(key) or it.name == key or (is_id and it.hash.startswith(key))
+            }
+        )
         if len(matching) != 1:
             # What was typed is not repeated, since it may be a key.
             problem = "several keys with that id" if matching else "no such key"
@@ -140,11 +162,11 @@ def _tenants(file: Path | None, namespace: str | None) -> "Iterator[Tenants]":
         raise typer.Exit(1) from None
 
 
-def _hashes_of(tenant: str, tenants: "Tenants", advice: str = "") -> Sequence[str]:
+def _keys_of(tenant: str, tenants: "Tenants", advice: str = "") -> "Sequence[StoredKey]":
     from tokenyard.keyring import KeysError
     from tokenyard_core.manifests.problems import closest
 
-    known = tenants.key_hashes()
+    known = tenants.by_tenant()
     if tenant not in known:
         if near := closest(tenant, known):
             advice = f"; did you mean {near}?"
@@ -153,16 +175,28 @@ def _hashes_of(tenant: str, tenants: "Tenants", advice: str = "") -> Sequence[st
     return known[tenant]
 
 
-def _check_name(tenant: str) -> None:
+def _future(text: str) -> str:
+    import time
+    from datetime import UTC, datetime
+
+    from tokenyard_core.specs.tenant import expiry_time
+
+    with parsing("--expires"):
+        if (at := expiry_time(text.strip())) <= time.time():
+            raise ValueError(f"{text} has passed")
+    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ").removesuffix("T00:00:00Z")
+
+
+def _check_name(name: str, hint: str) -> None:
     from pydantic import ValidationError
 
     from tokenyard_core.specs.resource import Metadata
 
     try:
-        Metadata(name=tenant)
+        Metadata(name=name)
     except ValidationError:
         advice = "use up to 63 lower-case letters, digits, '-' and '.'"
-        raise typer.BadParameter(advice, param_hint="TENANT") from None
+        raise typer.BadParameter(advice, param_hint=hint) from None
 
 
 def _printable(text: str) -> str:

@@ -38,6 +38,13 @@ CorsOrigins = Annotated[
     list[str] | None,
     typer.Option(metavar="URL", help="A site whose pages may call from a browser. Repeatable."),
 ]
+OidcIssuers = Annotated[
+    list[str] | None,
+    typer.Option(metavar="URL", help="An issuer whose tokens count as Tenants' keys. Repeatable."),
+]
+OidcAudience = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="The `aud` of those tokens.")
+]
 FilesUrl = Annotated[
     str | None,
     typer.Option(

@@ -10,6 +10,8 @@ from tokenyard.commands.options import (
     FilesUrl,
     ManifestFiles,
     MoreFiles,
+    OidcAudience,
+    OidcIssuers,
     exit_on,
     parsing,
 )
@@ -25,6 +27,8 @@ def up(
         bool, typer.Option("--drills", help="Let `tokenyard drill` inject faults.")
     ] = False,
     cors_origin: CorsOrigins = None,
+    oidc_issuer: OidcIssuers = None,
+    oidc_audience: OidcAudience = None,
     files_url: FilesUrl = None,
 ) -> None:
     """Serve manifests from local processes, on loopback, and follow edits to them.
@@ -50,6 +54,7 @@ def up(
         Settings,
         files_url_from,
         is_tracing_asked,
+        issuers_from,
         media_hosts_from,
         origins_from,
     )
@@ -66,6 +71,8 @@ def up(
     keys = (key.strip() for key in os.environ.get("TOKENYARD_API_KEY", "").split(","))
     with exit_on(ValueError):
         media_hosts = media_hosts_from(os.environ)
+    with parsing("--oidc-issuer"):
+        issuers = issuers_from(oidc_issuer or (), oidc_audience)
     with parsing("--cors-origin"):
         cors_origins = origins_from(cors_origin or ())
     with parsing("--files"):
@@ -80,6 +87,8 @@ def up(
         files_url=files_url,
         media_hosts=media_hosts,
         cors_origins=cors_origins,
+        oidc_issuers=issuers,
+        oidc_audience=oidc_audience or "",
         traces=is_tracing_asked(os.environ),
     )
     try:

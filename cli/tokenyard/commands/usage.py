@@ -15,6 +15,7 @@ def usage(
     since: Annotated[str | None, Option(metavar="DAY", help="The first day, in UTC.")] = None,
     until: Annotated[str | None, Option(metavar="DAY", help="The last, as in 2026-01-31.")] = None,
     tenant: Annotated[str | None, Option(help="Only this tenant's.")] = None,
+    by_key: Annotated[bool, Option("--by-key", help="Add a column for the API key.")] = False,
     admin_url: AdminUrls = None,
     namespace: InstalledIn = None,
 ) -> None:
@@ -33,13 +34,13 @@ def usage(
         async with admin_ports(admin_url or (), namespace) as ports:
             query = {name: value for name, value in asked.items() if value is not None}
             replies = await ports.get(USAGE_PATH, query, accept=ROWS_TYPE)
-        return _merged(replies, len(ports.urls))
+        return _merged(replies, len(ports.urls), by_key)
 
     with exit_on(AdminError, status=1):
         typer.echo(asyncio.run(read()).encode(), nl=False)
 
 
-def _merged(replies: "list[httpx.Response]", gateways: int) -> str:
+def _merged(replies: "list[httpx.Response]", gateways: int, by_key: bool) -> str:
     """A row counts once, however many gateways have it."""
     from tokenyard.admin_ports import AdminError, refusal
     from tokenyard_gateway.tenancy.usage import DURABLE_HEADER, SHARED_HEADER
@@ -61,4 +62,4 @@ def _merged(replies: "list[httpx.Response]", gateways: int) -> str:
         for each in answers
         for row in from_export(each.content, each.headers["content-type"], str(each.url))
     )
-    return as_csv(row[1:] for row in newest(rows))
+    return as_csv(newest(rows), by_key=by_key)

@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from tokenyard.keyring import KeysError
+from tokenyard.keyring import KeysError, StoredKey, keys_in
 from tokenyard_core.kube.client import ApiError, Client
 from tokenyard_core.kube.credentials import ConfigurationError, Credentials
 from tokenyard_core.kube.resources import TENANTS, Object, Resource
@@ -27,28 +27,29 @@ class ClusterTenants:
         self._namespace = namespace or os.environ.get("TOKENYARD_NAMESPACE") or self._find_gateway()
         self.place = f"the namespace {self._namespace}"
 
-    def key_hashes(self) -> dict[str, list[str]]:
+    def by_tenant(self) -> dict[str, list[StoredKey]]:
         listed = _ask("GET", TENANTS.path(self._namespace))["items"]
-        return {each["metadata"]["name"]: _hashes(each) for each in listed}
+        return {each["metadata"]["name"]: keys_in(each.get("spec", {})) for each in listed}
 
-    def add(self, tenant: str, key_hash: str, *, is_new: bool) -> None:
+    def add(self, tenant: str, key: StoredKey, *, is_new: bool) -> None:
         if is_new:
             head = {"apiVersion": API_VERSION, "kind": "Tenant", "metadata": {"name": tenant}}
-            _ask("POST", TENANTS.path(self._namespace), head | {"spec": {"keyHashes": [key_hash]}})
+            _ask("POST", TENANTS.path(self._namespace), head | {"spec": _fields([key], [])})
         else:
-            self._change(tenant, lambda hashes: [*hashes, key_hash])
+            self._change(tenant, lambda keys: [*keys, key])
 
     def remove(self, tenant: str, key_hash: str) -> None:
-        self._change(tenant, lambda hashes: [each for each in hashes if each != key_hash])
+        self._change(tenant, lambda keys: [each for each in keys if each.hash != key_hash])
 
-    def _change(self, tenant: str, change: Callable[[list[str]], list[str]]) -> None:
+    def _change(self, tenant: str, change: Callable[[list[StoredKey]], list[StoredKey]]) -> None:
         """The resourceVersion keeps two people's changes from undoing each other."""
         path = TENANTS.path(self._namespace, tenant)
         for _ in range(_TRIES):
             current = _ask("GET", path)
+            before = keys_in(current.get("spec", {}))
             patch = {
                 "metadata": {"resourceVersion": current["metadata"]["resourceVersion"]},
-                "spec": {"keyHashes": change(_hashes(current))},
+                "spec": _fields(change(before), before),
             }
             with contextlib.suppress(_ConflictError):
                 _ask("PATCH", path, patch)
@@ -71,8 +72,14 @@ class _ConflictError(KeysError):
     pass
 
 
-def _hashes(tenant: Object) -> list[str]:
-    return list(tenant.get("spec", {}).get("keyHashes", ()))
+def _fields(keys: list[StoredKey], before: list[StoredKey]) -> Object:
+    """Only the lists that change."""
+    lists = {
+        "keyHashes": [each.hash for each in keys if not each.name],
+        "keys": [each.as_item() for each in keys if each.name],
+    }
+    changed = {"keys" if each.name else "keyHashes" for each in set(keys) ^ set(before)}
+    return {field: lists[field] for field in changed}
 
 
 def _credentials() -> Credentials:

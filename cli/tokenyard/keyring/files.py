@@ -11,12 +11,14 @@ from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
-from tokenyard.keyring import KeysError
-from tokenyard.keyring.yaml_edit import with_hashes, with_new_tenant
+from tokenyard.keyring import KeysError, StoredKey, keys_in
+from tokenyard.keyring.yaml_edit import with_keys, with_new_tenant
 from tokenyard_core.manifests import STDIN, File, ManifestError, readable_files
 from tokenyard_core.manifests.documents import read_documents
 
-Hashes = dict[str, list[str]]
+_KEY_FIELDS = "keyHashes", "keys"
+
+Keys = dict[str, list[StoredKey]]
 
 
 class TenantFiles:
@@ -30,23 +32,23 @@ class TenantFiles:
         self.unread: list[str] = []
         """The files that were passed over for a mistake."""
 
-    def key_hashes(self) -> Hashes:
-        found: Hashes = {}
-        for _, hashes in self._files():
-            for name, of in hashes.items():
+    def by_tenant(self) -> Keys:
+        found: Keys = {}
+        for _, keys in self._files():
+            for name, of in keys.items():
                 found[name] = list(dict.fromkeys([*found.get(name, ()), *of]))
         return found
 
-    def add(self, tenant: str, key_hash: str, *, is_new: bool) -> None:
+    def add(self, tenant: str, key: StoredKey, *, is_new: bool) -> None:
         with self._editing():
             file = self._file_of(tenant)
-            _rewrite(file, tenant, lambda hashes: [*hashes, key_hash], is_new=is_new)
+            _rewrite(file, tenant, lambda keys: [*keys, key], is_new=is_new)
 
     def remove(self, tenant: str, key_hash: str) -> None:
         with self._editing():
-            for file, hashes in self._files():
-                if key_hash in hashes.get(tenant, ()):
-                    _rewrite(file, tenant, lambda of: [each for each in of if each != key_hash])
+            for file, keys in self._files():
+                if any(each.hash == key_hash for each in keys.get(tenant, ())):
+                    _rewrite(file, tenant, lambda of: [it for it in of if it.hash != key_hash])
             for file in readable_files([self._path])[0]:
                 if file.name in self.unread and key_hash.encode() in file.content:
                     raise KeysError(
@@ -54,7 +56,7 @@ class TenantFiles:
                         "The key may work until you remove it there"
                     )
 
-    def _files(self) -> list[tuple[File, Hashes]]:
+    def _files(self) -> list[tuple[File, Keys]]:
         """Raises ManifestError only if no file that can be read has a Tenant."""
         files, problems = readable_files([self._path])
         found = []
@@ -63,7 +65,7 @@ class TenantFiles:
                 found.append((file, _split(file)[0]))
             except ManifestError as error:
                 problems += error.problems
-        if problems and not any(hashes for _, hashes in found):
+        if problems and not any(keys for _, keys in found):
             raise ManifestError(problems)
         self.unread = sorted({each.file for each in problems})
         return found
@@ -78,7 +80,7 @@ class TenantFiles:
 
     def _file_of(self, tenant: str) -> File:
         files = self._files()
-        if holders := [file for file, hashes in files if tenant in hashes]:
+        if holders := [file for file, keys in files if tenant in keys]:
             return holders[0]
         if self._path.is_dir():
             raise KeysError(f"{self._path} is a folder; name the file for the new Tenant with -f")
@@ -86,10 +88,15 @@ class TenantFiles:
 
 
 def _rewrite(
-    file: File, tenant: str, change: Callable[[list[str]], list[str]], *, is_new: bool = False
+    file: File,
+    tenant: str,
+    change: Callable[[list[StoredKey]], list[StoredKey]],
+    *,
+    is_new: bool = False,
 ) -> None:
-    hashes, rest = _split(file)
-    wanted = hashes | {tenant: change(hashes.get(tenant, []))}
+    keys, rest = _split(file)
+    changed = change(keys.get(tenant, []))
+    wanted = keys | {tenant: sorted(changed, key=lambda each: each.name is not None)}
     content = _edited(file, tenant, wanted[tenant], is_new)
     if content is None or not _reads_as(File(file.name, content), wanted, rest):
         raise KeysError(
@@ -99,42 +106,42 @@ def _rewrite(
     _replace(Path(file.name), content)
 
 
-def _split(file: File) -> tuple[Hashes, list[Any]]:
-    """The Tenants' key hashes, and everything else that the file says."""
+def _split(file: File) -> tuple[Keys, list[Any]]:
+    """The Tenants' keys, and everything else that the file says."""
     documents, problems = read_documents(file.name, file.text())
     if problems:
         raise ManifestError(problems)
-    hashes: Hashes = {}
+    keys: Keys = {}
 
-    def without_hashes(value: Any) -> Any:
+    def without_keys(value: Any) -> Any:
         match value:
             case list(items):
-                return [without_hashes(item) for item in items]
+                return [without_keys(item) for item in items]
             case {"kind": "Tenant", "metadata": {"name": str(name)}}:
                 spec = dict(value["spec"]) if isinstance(value.get("spec"), dict) else {}
-                listed = spec.pop("keyHashes", None)
-                hashes[name] = list(map(str, listed)) if isinstance(listed, list) else []
-                return {**value, "spec": spec}
+                keys[name] = keys_in(spec)
+                rest = {field: it for field, it in spec.items() if field not in _KEY_FIELDS}
+                return {**value, "spec": rest}
             case {"items": list(items)}:
-                return {**value, "items": without_hashes(items)}
+                return {**value, "items": without_keys(items)}
         return value
 
-    return hashes, [without_hashes(document.value) for document in documents]
+    return keys, [without_keys(document.value) for document in documents]
 
 
-def _edited(file: File, tenant: str, hashes: list[str], is_new: bool) -> bytes | None:
+def _edited(file: File, tenant: str, keys: list[StoredKey], is_new: bool) -> bytes | None:
     text = with_new_tenant(file.text(), tenant) if is_new else file.text()
     try:
-        text = with_hashes(text, tenant, hashes)
+        text = with_keys(text, tenant, keys)
     except (StopIteration, AttributeError, TypeError, ValueError, YAMLError):
         return None
     return (text.replace("\n", "\r\n") if b"\r" in file.content else text).encode(file.encoding)
 
 
-def _reads_as(file: File, hashes: Hashes, rest: list[Any]) -> bool:
+def _reads_as(file: File, keys: Keys, rest: list[Any]) -> bool:
     with contextlib.suppress(ManifestError):
-        found_hashes, found_rest = _split(file)
-        return found_hashes == hashes and found_rest[: len(rest)] == rest
+        found_keys, found_rest = _split(file)
+        return found_keys == keys and found_rest[: len(rest)] == rest
     return False
 
 

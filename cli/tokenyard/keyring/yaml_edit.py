@@ -1,4 +1,4 @@
-"""Adds or removes a Tenant's key hash in a manifest. The file's other documents are not touched."""
+"""Adds or removes a Tenant's key in a manifest. The file's other documents are not touched."""
 
 import io
 import json
@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from tokenyard.keyring import StoredKey, keys_in
 from tokenyard_core.specs import API_VERSION
 
 _FIELD = "keyHashes"
@@ -20,15 +21,40 @@ def with_new_tenant(text: str, tenant: str) -> str:
     return text + start + head
 
 
-def with_hashes(text: str, tenant: str, hashes: list[str]) -> str:
+def with_keys(text: str, tenant: str, keys: list[StoredKey]) -> str:
     parts = _DOCUMENT_MARK.split(text)
     at = next(at for at, part in enumerate(parts) if tenant in part and _load(part, tenant)[1])
-    for old in _load(parts[at], tenant)[2]:
+    before = keys_in(_load(parts[at], tenant)[1].get("spec") or {})
+    changed = {each.hash for each in keys} ^ {each.hash for each in before}
+    kinds = {each.name is None for each in (*keys, *before) if each.hash in changed}
+    if True in kinds:
+        hashes = [each.hash for each in keys if each.name is None]
+        parts[at] = _with_hashes(parts[at], tenant, hashes)
+    if False in kinds:
+        parts[at] = _with_named(parts[at], tenant, [each for each in keys if each.name])
+    return "".join(parts)
+
+
+def _with_named(text: str, tenant: str, keys: list[StoredKey]) -> str:
+    document, resource, _ = _load(text, tenant)
+    spec = resource["spec"] = resource.get("spec") or {}
+    listed = spec["keys"] = spec.get("keys") or []
+    for at in reversed(range(len(listed))):
+        if all(str(listed[at].get("hash")) != key.hash for key in keys):
+            del listed[at]
+    for key in keys:
+        if all(str(item.get("hash")) != key.hash for item in listed):
+            listed.append({k: DoubleQuotedScalarString(v) for k, v in key.as_item().items()})
+    return _dump(document, like=text)
+
+
+def _with_hashes(text: str, tenant: str, hashes: list[str]) -> str:
+    for old in _load(text, tenant)[2]:
         if old not in hashes:
             # ruamel.yaml would drop the comments on the following lines along with the item.
             line = rf"^ *- +['\"]?{re.escape(old)}['\"]? *(#.*)?$\n?"
-            parts[at] = re.sub(line, "", parts[at], count=1, flags=re.MULTILINE)
-    document, resource, listed = _load(parts[at], tenant)
+            text = re.sub(line, "", text, count=1, flags=re.MULTILINE)
+    document, resource, listed = _load(text, tenant)
     for old in set(listed) - set(hashes):
         listed.remove(old)
     if (comments := getattr(listed, "ca", None)) and comments.comment and comments.comment[0]:
@@ -38,8 +64,7 @@ def with_hashes(text: str, tenant: str, hashes: list[str]) -> str:
     # To kubectl apply, an empty list removes the last key, and an absent one may not.
     resource["spec"] = resource.get("spec") or {}
     resource["spec"][_FIELD] = listed
-    parts[at] = _dump(document, like=parts[at])
-    return "".join(parts)
+    return _dump(document, like=text)
 
 
 def _load(text: str, tenant: str) -> tuple[Any, Any, list[str]]:

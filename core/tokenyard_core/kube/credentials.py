@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import proxy_bypass
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 TOKEN_MAX_AGE_S = 60.0
@@ -113,7 +115,7 @@ def _from_kubeconfig(path: str) -> Credentials:
         read_authorization=read_authorization,
         namespace=context["context"].get("namespace", "default"),
         tls_server_name=loaded.tls_server_name,
-        proxy=loaded.proxy,
+        proxy=None if proxy_bypass(urlsplit(loaded.host).netloc) else loaded.proxy,
     )
 
 

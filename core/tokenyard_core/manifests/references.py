@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tokenyard_core.manifests.problems import Problem
+from tokenyard_core.model_patterns import ModelPatterns
 from tokenyard_core.model_routes import RouteTable
 from tokenyard_core.served_names import NameClaim, ServedNames, manifest_claims, served_names
-from tokenyard_core.specs import Adapter, Model, Tenant
+from tokenyard_core.specs import Adapter, GPUPool, Model, Tenant
 
 if TYPE_CHECKING:
     from tokenyard_core.manifests.loading import Manifest
@@ -15,12 +16,19 @@ if TYPE_CHECKING:
 def reference_problems(manifests: Sequence["Manifest"]) -> Iterator[Problem]:
     yield from (problem for problem, is_error in _refusals(manifests) if is_error)
     owners: dict[str, str] = {}
+    pools = (each.resource for each in manifests if isinstance(each.resource, GPUPool))
+    unpriced = [pool.name for pool in pools if pool.spec.price_per_hour is None]
     for manifest in manifests:
         if isinstance(tenant := manifest.resource, Tenant):
-            for at, key_hash in enumerate(tenant.spec.key_hashes):
+            short = len(tenant.spec.key_hashes)
+            for at, key_hash in enumerate(tenant.spec.all_hashes):
                 if (owner := owners.setdefault(key_hash, tenant.name)) != tenant.name:
                     message = f"is also a key of the Tenant {owner}; give each its own"
-                    yield manifest.document.problem(("spec", "keyHashes", at), message)
+                    where = ("keyHashes", at) if at < short else ("keys", at - short, "hash")
+                    yield manifest.document.problem(("spec", *where), message)
+            if tenant.spec.budget and unpriced:
+                message = f"needs a pricePerHour in every GPUPool, and {unpriced[0]} has none"
+                yield manifest.document.problem(("spec", "budget"), message)
 
 
 def reference_warnings(manifests: Sequence["Manifest"]) -> Iterator[Problem]:
@@ -29,8 +37,10 @@ def reference_warnings(manifests: Sequence["Manifest"]) -> Iterator[Problem]:
     for manifest in manifests:
         if isinstance(tenant := manifest.resource, Tenant):
             allowed = tenant.spec.models or []
+            patterns = ModelPatterns(allowed)
             for at, name in enumerate(allowed):
-                if barred := sorted(set(table.destinations(name, b"")) - set(allowed)):
+                reached = set(table.destinations(name, b""))
+                if barred := sorted(each for each in reached if each not in patterns):
                     message = f"the route also leads to {', '.join(barred)}, which this Tenant "
                     message += "will not reach; list them too, unless that is meant"
                     yield manifest.document.problem(("spec", "models", at), message)

@@ -1,17 +1,78 @@
 """The Tenant resource: who a key belongs to, and what they may use."""
 
+from datetime import UTC, date, datetime
+from math import inf
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from tokenyard_core.specs.resource import Resource
-from tokenyard_core.specs.schema import Name, ServedName, Spec, matching, unique
+from tokenyard_core.specs.schema import Checked, Name, Spec, matching, unique
 
 KeyHash = Annotated[
     str,
     Field(max_length=64),
     matching(r"[0-9a-f]{64}", "a key's SHA-256 in lower-case hex; `tokenyard keys` writes them"),
 ]
+
+
+ModelPattern = Annotated[
+    str,
+    Field(max_length=253),
+    matching(
+        r"[A-Za-z0-9*][A-Za-z0-9._:/@+*-]*",
+        "a served name, in which * stands for any text: use letters, digits and . _ : / @ + -",
+    ),
+]
+
+
+def expiry_time(text: str) -> float:
+    """In Unix time. Raises ValueError."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a day or a time: write it as 2027-01-31") from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+_DAY = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_TIME = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?"
+Expiry = Annotated[
+    str,
+    Field(max_length=40),
+    Checked(expiry_time, pattern=f"^{_DAY}({_TIME})?$"),
+    BeforeValidator(lambda value: value.isoformat() if isinstance(value, date) else value),
+]
+
+
+class ApiKey(Spec):
+    name: Name
+    """What usage calls it."""
+    hash: KeyHash
+    """Its SHA-256."""
+    expires: Expiry | None = None
+    """The day, such as 2027-01-31, or the time from which it is refused. UTC, unless it says."""
+
+    @property
+    def expires_at(self) -> float:
+        return expiry_time(self.expires) if self.expires else inf
+
+
+class Budget(Spec):
+    amount: float = Field(ge=0, le=10**12)
+    """In the currency of the pools' `pricePerHour`."""
+    period: Literal["day", "month"]
+    """It renews at the start of each, in UTC."""
+
+
+class OIDC(Spec):
+    claim: Annotated[str, Field(min_length=1, max_length=253)]
+    """Such as `groups`, `sub`, or `kubernetes.io/namespace` for a ServiceAccount's namespace."""
+    values: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=512)]],
+        Field(min_length=1, max_length=1024),
+    ]
+    """A token belongs to this Tenant if that claim is, or lists, one of these."""
 
 
 class Limits(Spec):
@@ -25,9 +86,15 @@ class Limits(Spec):
 
 class TenantSpec(Spec):
     key_hashes: Annotated[list[KeyHash], Field(max_length=256), unique()] = Field(default=[])
-    """The SHA-256 of each of its keys."""
-    models: Annotated[list[ServedName], Field(max_length=1024), unique()] | None = None
-    """The served names that it may see and call. Unset, all."""
+    """The SHA-256 of each key that has no name and never expires."""
+    keys: Annotated[list[ApiKey], Field(max_length=256), unique("name")] = Field(default=[])
+    """Its other keys."""
+    oidc: OIDC | None = None
+    """Which tokens of the gateway's `--oidc-issuer` count as its keys."""
+    budget: Budget | None = None
+    """The most that its requests may cost, over all gateways and models."""
+    models: Annotated[list[ModelPattern], Field(max_length=1024), unique()] | None = None
+    """The served names that it may see and call, in which `*` stands for any text. Unset, all."""
     limits: Limits = Limits()
     """Summed over all gateways and models."""
     priority: int = Field(default=0, ge=-100, le=100)
@@ -38,6 +105,10 @@ class TenantSpec(Spec):
     """Tenants that name the same group share cached prompts. Unset, it shares with none."""
     may_steer: bool = False
     """Lets its requests set the engine's `priority`, and choose a session."""
+
+    @property
+    def all_hashes(self) -> list[str]:
+        return [*self.key_hashes, *(key.hash for key in self.keys)]
 
 
 class Tenant(Resource):

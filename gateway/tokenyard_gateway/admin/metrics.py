@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
@@ -55,7 +56,7 @@ async def metrics_page(gateway: Gateway, *, names_tenants: bool) -> bytes:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     page = bytearray(generate_latest(registry))
-    usage = _usage(gateway.recorder) if names_tenants else ()
+    usage = chain(_usage(gateway.recorder), _budgets(gateway)) if names_tenants else ()
     for lines in gateway.metrics.lines(), _current_state(gateway), batch_metrics(gateway), usage:
         async for line in paced(lines):
             page += line.encode(errors="replace")
@@ -129,6 +130,15 @@ def _usage(recorder: UsageRecorder) -> Iterator[str]:
     yield from counter("tenant_cost", "Estimated, in the currency of pools' prices.", costs)
     limited = ((labels(tenant=it), count) for it, count in list(recorder.times_limited.items()))
     yield from counter("tenant_limited_requests", "Refused by the tenant's limits.", limited)
+
+
+def _budgets(gateway: Gateway) -> Iterator[str]:
+    """Each gateway reports the same figures."""
+    purses = [(labels(tenant=name), it) for name, it in gateway.budgets.purses.items()]
+    amounts = ((which, it.budget.amount) for which, it in purses)
+    yield from gauge("tenant_budget", "For its day or month.", amounts)
+    spent = ((which, it.spent) for which, it in purses if it.is_known)
+    yield from gauge("tenant_budget_spent", "So far in that period, through all gateways.", spent)
 
 
 def _engine_gauges(pod: Pod) -> Sequence[float | None]:

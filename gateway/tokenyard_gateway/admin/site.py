@@ -38,7 +38,7 @@ def admin_site(gateway: Gateway) -> Site:
 
 def _routes(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="tokenyard admin", docs_url=None, redoc_url=None)
-    app.include_router(usage_routes(gateway.recorder, gateway.settings))
+    app.include_router(usage_routes(gateway.recorder, gateway.bill, gateway.settings))
     app.include_router(insight_routes(gateway))
     if demand_key := gateway.settings.demand_key:
         app.include_router(demand_routes(gateway.catalogue, demand_key))

@@ -10,24 +10,42 @@ from tokenyard_gateway.errors import bad_request, unavailable
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.api_keys import KeyRing
 from tokenyard_gateway.tenancy.usage import DURABLE_HEADER, ROWS_TYPE, SHARED_HEADER, USAGE_PATH
+from tokenyard_gateway.tenancy.usage.bill import Bill
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
-from tokenyard_gateway.tenancy.usage.rows import Row, StoreError, as_csv, as_lines, from_lines
+from tokenyard_gateway.tenancy.usage.rows import (
+    BILL,
+    IDLE,
+    Row,
+    StoreError,
+    as_csv,
+    as_lines,
+    from_lines,
+)
 
 
-def usage_routes(recorder: UsageRecorder, settings: Settings) -> APIRouter:
+def usage_routes(recorder: UsageRecorder, bill: Bill, settings: Settings) -> APIRouter:
     routes = APIRouter()
 
     @routes.get(USAGE_PATH)
     async def usage(
-        request: Request, since: str = "", until: str = "", tenant: str | None = None
+        request: Request, since: str = "", until: str = "", tenant: str | None = None, by: str = ""
     ) -> Response:
         check_admin(dict(request.headers.raw), settings.admin_key)
         first, last = _day(since, "since", date.min), _day(until, "until", date.max)
         if first > last:
             raise bad_request("'since' is after 'until'.", "since")
+        if by not in ("", "key"):
+            raise bad_request("'by' can only be 'key'.", "by")
+        if tenant in (BILL, IDLE):
+            raise bad_request("Idle time is no tenant's. Ask without 'tenant'.", "tenant")
+        await bill.write()
+
+        def summed(rows: Iterator[Row]) -> bytes:
+            return as_csv(rows, by_key=bool(by)).encode()
+
         by_run = request.headers.get("accept") == ROWS_TYPE
         try:
-            page = await recorder.export(first, last, tenant, as_lines if by_run else _summed)
+            page = await recorder.export(first, last, tenant, as_lines if by_run else summed)
         except StoreError as cause:
             raise unavailable("usage_unavailable", f"Usage cannot be read. {cause}") from None
         headers = {
@@ -52,10 +70,6 @@ def usage_routes(recorder: UsageRecorder, settings: Settings) -> APIRouter:
                 raise unavailable("usage_unavailable", f"Usage cannot be kept. {cause}") from None
 
     return routes
-
-
-def _summed(rows: Iterator[Row]) -> bytes:
-    return as_csv(row[1:] for row in rows).encode()
 
 
 def _day(text: str, name: str, default: date) -> date:

@@ -151,6 +151,7 @@ async def _create(worker: Worker, caller: Caller, body: bytes) -> Batch:
         id=new_batch_id(now),
         owner=owner,
         tenant=caller.name,
+        key=caller.key,
         endpoint=asked.endpoint,
         input=file,
         window=asked.completion_window,

@@ -12,7 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tokenyard_gateway.tenancy.caller import Caller
-from tokenyard_gateway.tenancy.usage.rows import Row, Used
+from tokenyard_gateway.tenancy.usage.rows import Row, Used, tagged
 
 KEPT_S = 30 * 86_400
 FILE_ID = re.compile(r"file-[0-9a-f]{32}")
@@ -58,6 +58,8 @@ class Batch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     owner: str
     tenant: str
+    key: str = ""
+    """The name of the API key that made it."""
     endpoint: str
     input: File
     window: str
@@ -106,7 +108,8 @@ class Batch(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def usage_rows(self) -> list[Row]:
-        return [(self.id, (day, self.tenant, model), used) for day, model, used in self.bill]
+        run = tagged(self.id, self.key)
+        return [(run, (day, self.tenant, model), used) for day, model, used in self.bill]
 
 
 def owner_of(caller: Caller) -> str:

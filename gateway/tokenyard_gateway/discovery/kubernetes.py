@@ -171,7 +171,9 @@ def _served_model(
         offerings = offerings_in_use(own, model.spec, advice.facts, pools)
         served = served_model(model, backends, offerings, advice, () if is_prefill else adapters)
         unready = tuple(pod.price(model.spec, pools) for pod in placed if not pod.is_ready)
-        return replace(served, unready_prices=unready)
+        usable = [it for it in pools.values() if it.name in (model.spec.pools or [it.name])]
+        are_priced = bool(usable) and all(it.spec.price_per_hour is not None for it in usable)
+        return replace(served, unready_prices=unready, are_pools_priced=are_priced)
 
     if not isinstance(model := watched.claim.resource, Model):
         ready = [pod for pod in pods if pod.is_ready and not pod.is_prefill]

@@ -126,6 +126,8 @@ class ServedModel:
     standing: Standing = Standing()
     unready_prices: tuple[float | None, ...] = ()
     """By the hour, of replicas that hold GPUs without serving: starting, crashing or stopping."""
+    are_pools_priced: bool = False
+    """All those on which a replica might be started."""
     longest_context_tokens: int = 0
     """A request waits for a replica to be started with up to this context."""
     allowed_context_tokens: int | None = None
@@ -157,6 +159,7 @@ def served_model(
 ) -> ServedModel:
     spec, room = model.spec, model.with_adapters().spec.adapters
     engine = ENGINES[spec.engine.name]
+    by_name = {each.name: each for each in offerings}
     return ServedModel(
         model.served_name,
         tuple(backends),
@@ -170,7 +173,8 @@ def served_model(
         may_sleep=spec.may_sleep,
         scaling_metric=spec.scaling.metric,
         shares=advice.shares,
-        offerings={each.name: each for each in offerings},
+        offerings=by_name,
+        are_pools_priced=all(each.price_per_hour is not None for each in by_name.values()),
         adapters=tuple(ServedAdapter(it.ref, it.spec.max_replicas) for it in adapters),
         adapters_per_batch=room.limits.per_batch if room else 0,
         standing=advice.standing,

@@ -115,6 +115,21 @@ class LiveModel:
         prices = [*(pod.cost_per_hour for pod in self.pods.values()), *self.spec.unready_prices]
         return None if None in prices else sum(filter(None, prices))
 
+    @property
+    def is_priced(self) -> bool:
+        """Whether a request's cost will be known, wherever it runs."""
+        if self.prefill and not self.prefill.is_priced:
+            return False
+        if not (self.pods or self.spec.unready_prices):
+            return self.spec.are_pools_priced
+        return self.cost_per_hour is not None
+
+    @property
+    def known_cost_per_hour(self) -> float:
+        """Of its prefill pods too. GPUs that have no price are left out."""
+        prices = [*(pod.cost_per_hour for pod in self.pods.values()), *self.spec.unready_prices]
+        return sum(filter(None, prices)) + (self.prefill.known_cost_per_hour if self.prefill else 0)
+
     def _new_pod(self, backend: Backend) -> Pod:
         timeout_s = self._settings.connect_timeout_s
         pod = Pod(backend, timeout_s)

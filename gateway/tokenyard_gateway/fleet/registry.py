@@ -129,10 +129,14 @@ class Catalogue:
         return list(filter(caller.may_use, self.routes.destinations(name, conversation)))
 
     def names_for(self, caller: Caller) -> list[str]:
-        names = caller.models
-        if names is None:
-            names = frozenset([*self.models, *self.adapters, *self.routes.served])
+        names = {*self.models, *self.adapters, *self.routes.served}
         return sorted(name for name in names if self.behind(name, caller))
+
+    def costs_per_hour(self) -> dict[str, float]:
+        return {name: cost for name, it in self.models.items() if (cost := it.known_cost_per_hour)}
+
+    def base_of(self, adapter: str) -> str | None:
+        return self.adapters[adapter][0].name if adapter in self.adapters else None
 
     def resolve(self, name: str) -> tuple[LiveModel, ServedAdapter | None]:
         """For a destination, which may have been deleted since it was chosen."""

@@ -16,6 +16,7 @@ from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.proxy.stored_responses import StoredResponse
 from tokenyard_gateway.routing.types import Usage
 from tokenyard_gateway.telemetry.request_log import RequestLog
+from tokenyard_gateway.tenancy.budgets import Budgets, Purse
 from tokenyard_gateway.tenancy.quotas.gate import QuotaGate
 from tokenyard_gateway.tenancy.quotas.quota import Quota, Reservation
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
@@ -43,13 +44,18 @@ class Account(Struct):
     """One for each model that was tried."""
     reservation: Reservation | None = None
     used_tokens: int = 0
+    purse: Purse | None = None
+    cost: float = 0.0
 
 
 class Accountant:
     """Records the outcomes of all of a gateway's requests."""
 
-    def __init__(self, gate: QuotaGate, usage: UsageRecorder, log: RequestLog) -> None:
+    def __init__(
+        self, gate: QuotaGate, budgets: Budgets, usage: UsageRecorder, log: RequestLog
+    ) -> None:
         self._gate = gate
+        self._budgets = budgets
         self._usage = usage
         self._log = log
 
@@ -73,6 +79,14 @@ class Accountant:
         finally:
             sink.header_lines = quota.headers(gate.now())
 
+    async def enter_budget(self, account: Account, purse: Purse) -> None:
+        try:
+            await self._budgets.enter(purse)
+        except GatewayError:
+            self._usage.limited(purse.tenant)
+            raise
+        account.purse = purse
+
     def record(self, account: Account, request: InferenceRequest, outcome: Outcome) -> None:
         """A model's failure is recorded at once, so that it scales up while a fallback answers."""
         destination, usage = outcome.destination, outcome.usage
@@ -86,9 +100,12 @@ class Accountant:
             if outcome.pod is not None and outcome.state is not State.FELL_BACK:
                 billed, cost = _billed_usage(request, outcome), outcome.attempts.cost
                 if account.charge is None:
-                    self._usage.record(request.caller.name, destination.name, billed, cost)
+                    caller = request.caller
+                    self._usage.record(caller.name, destination.name, billed, cost, 1, caller.key)
                 else:
                     account.charge(outcome, billed)
+                if account.purse:
+                    account.cost += cost or 0.0
                 if account.reservation:
                     account.used_tokens = _charge(account.reservation, request, outcome, billed)
         account.records.append(_as_record(account.request_id, request, outcome, met_slo))
@@ -104,6 +121,8 @@ class Accountant:
     def close(self, account: Account) -> None:
         if account.reservation:
             self._gate.settle(account.reservation, account.used_tokens)
+        if account.purse:
+            account.purse.settle(account.cost, time.monotonic())
         for record in account.records:
             self._log.add(record, account.charge is not None)
         if self._log.tracing and account.span:

@@ -50,6 +50,8 @@ class Dispatcher:
         try:
             request = parse_request(endpoint, http, caller, self._clock(), tier)
             names = self._catalogue.destinations(request)
+            if caller.purse:
+                await self._accountant.enter_budget(account, caller.purse)
             if caller.quota:
                 await self._accountant.reserve(account, request, caller.quota, sink)
             if _asks_for_stream(request):
@@ -174,6 +176,12 @@ def _check_fit(request: InferenceRequest, to: Destination, settings: Settings) -
     if needs_guard and not to.model.spec.guards_media:
         message = f"The engine of '{to.name}' cannot keep tenants' caches apart on this route."
         raise bad_request(f"{message} Use /v1/embeddings.")
+    if request.caller.purse and not to.model.is_priced:
+        message = (
+            f"The tenant '{request.caller.name}' has a budget, and '{to.name}' runs on GPUs that "
+            "have no price. Set pricePerHour in its GPUPools."
+        )
+        raise GatewayError(403, "model_not_priced", message)
     if to.adapter and request.body is None:
         raise bad_request("This endpoint takes no adapter; name its base model.", "model")
     if request.endpoint.api is Api.RESPONSES and request.body is not None:

@@ -2,34 +2,59 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from dataclasses import dataclass
+from math import inf
+from typing import TYPE_CHECKING
 
+from tokenyard_core.specs import Tenant
 from tokenyard_gateway.errors import GatewayError
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from tokenyard_gateway.tenancy.caller import Caller
 
 
-def key_holder(headers: Mapping[bytes, bytes], by_digest: Mapping[bytes, T]) -> T:
-    """Looking up digests reveals nothing about a key through timing."""
+@dataclass(slots=True)
+class Credential:
+    """One key or token. The `Directory` keeps it until its Tenant changes."""
+
+    tenant: Tenant | None
+    name: str = ""
+    expires_at: float = inf
+    caller: "Caller | None" = None
+    """Made at its first request, since making thousands at once would stall streams."""
+
+
+class UnverifiedError(GatewayError):
+    """A token's issuer may have a new key. This is the answer if, once asked, it has not."""
+
+    def __init__(self, answer: GatewayError, issuer: str) -> None:
+        super().__init__(answer.status, answer.code, answer.message)
+        self.retry_after_s = answer.retry_after_s
+        self.issuer = issuer
+
+
+def presented_keys(headers: Mapping[bytes, bytes]) -> tuple[bytes | None, bytes | None]:
     scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    bearer = token.strip() if scheme.lower() == b"bearer" else None
-    other = headers.get(b"x-api-key")
-    for key in bearer, other:
-        if key and (holder := by_digest.get(hashlib.sha256(key).digest())) is not None:
-            return holder
-    if bearer or other:
-        raise GatewayError(401, "invalid_api_key", "The API key is not valid.")
-    raise GatewayError(
+    return token.strip() if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key")
+
+
+def no_such_key(presented: Iterable[bytes | None]) -> GatewayError:
+    if any(presented):
+        return GatewayError(401, "invalid_api_key", "The API key is not valid.")
+    return GatewayError(
         401, "missing_api_key", "Send an API key as 'Authorization: Bearer KEY' or 'x-api-key'."
     )
 
 
 class KeyRing:
-    """With no keys, it lets everyone in."""
+    """With no keys, it lets everyone in. Looking up digests reveals nothing through timing."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = {hashlib.sha256(key.encode()).digest(): True for key in keys}
+        self.digests = {hashlib.sha256(key.encode()).digest() for key in keys}
 
     def check(self, headers: Mapping[bytes, bytes]) -> None:
-        if self._digests:
-            key_holder(headers, self._digests)
+        if self.digests:
+            for key in (presented := presented_keys(headers)):
+                if key and hashlib.sha256(key).digest() in self.digests:
+                    return
+            raise no_such_key(presented)

@@ -4,8 +4,10 @@ import hmac
 import secrets
 from dataclasses import dataclass, field, replace
 
+from tokenyard_core.model_patterns import ModelPatterns
 from tokenyard_core.specs import Tenant
 from tokenyard_gateway.routing.types import Share
+from tokenyard_gateway.tenancy.budgets import Purse
 from tokenyard_gateway.tenancy.quotas.quota import Quota
 
 _MARK_CHARS = 24
@@ -15,12 +17,15 @@ _MARK_CHARS = 24
 class Caller:
     share: Share
     is_tenant: bool = False
-    models: frozenset[str] | None = None
+    models: ModelPatterns | None = None
     """None allows all."""
     may_steer: bool = True
     has_rivals: bool = True
     """False where there are no Tenants, which spares routers the accounts for taking turns."""
     quota: Quota | None = None
+    purse: Purse | None = None
+    key: str = ""
+    """What usage calls the key that it presented."""
     cache_salt: str = field(default="", repr=False)
     signing_key: str = field(default="", repr=False)
     identity: str = ""
@@ -55,7 +60,7 @@ UNRESTRICTED = Caller(Share("(none)"))
 SOLE_CALLER = replace(UNRESTRICTED, has_rivals=False)
 
 
-def caller_for(tenant: Tenant, secret: str, quota: Quota | None) -> Caller:
+def caller_for(tenant: Tenant, secret: str, quota: Quota | None, purse: Purse | None) -> Caller:
     spec = tenant.spec
     # A Tenant that is made again under an old name inherits nothing.
     identity = f"tenant/{tenant.name}/{tenant.metadata.uid or ''}"
@@ -63,9 +68,10 @@ def caller_for(tenant: Tenant, secret: str, quota: Quota | None) -> Caller:
     return Caller(
         Share(tenant.name, spec.priority, spec.weight),
         is_tenant=True,
-        models=None if spec.models is None else frozenset(spec.models),
+        models=None if spec.models is None else ModelPatterns(spec.models),
         may_steer=spec.may_steer,
         quota=quota,
+        purse=purse,
         cache_salt=_derived(secret, f"cache/{cache}".encode()),
         signing_key=_derived(secret, f"responses/{identity}".encode()),
         identity=identity,

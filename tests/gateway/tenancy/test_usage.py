@@ -150,7 +150,7 @@ async def test_a_newer_or_broken_file_is_left_alone_and_requests_go_on(
 @given(st.text('=+-@\t\r\n ,;"\N{FULLWIDTH EQUALS SIGN}a', max_size=8))
 @example("=cmd|'/c calc'!A1")
 def test_no_cell_starts_a_formula_whatever_the_delimiter(name):
-    page = as_csv([(("2026-01-01", name, name), Used(1, -2))])
+    page = as_csv([("run", ("2026-01-01", name, name), Used(1, -2))])
     assert len(list(csv.reader(io.StringIO(page)))) == 2
     assert not re.search(r'(^|[,;\t\r\n])[\s"]*[=+@\N{FULLWIDTH EQUALS SIGN}-]', page)
 

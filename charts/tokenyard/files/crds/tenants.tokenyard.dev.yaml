@@ -52,7 +52,7 @@ spec:
             description: Its keys, and what they may use.
             properties:
               keyHashes:
-                description: The SHA-256 of each of its keys.
+                description: The SHA-256 of each key that has no name and never expires.
                 type: array
                 items:
                   type: string
@@ -60,13 +60,83 @@ spec:
                   pattern: ^(?:[0-9a-f]{64})$
                 maxItems: 256
                 x-kubernetes-list-type: set
+              keys:
+                description: Its other keys.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: What usage calls it.
+                      type: string
+                      maxLength: 63
+                      pattern: ^(?:[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*)$
+                    hash:
+                      description: Its SHA-256.
+                      type: string
+                      maxLength: 64
+                      pattern: ^(?:[0-9a-f]{64})$
+                    expires:
+                      type: string
+                      description: The day, such as 2027-01-31, or the time from which it is refused.
+                        UTC, unless it says.
+                      maxLength: 40
+                      pattern: ^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?)?$
+                  required:
+                  - name
+                  - hash
+                maxItems: 256
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              oidc:
+                type: object
+                description: Which tokens of the gateway's `--oidc-issuer` count as its keys.
+                properties:
+                  claim:
+                    description: Such as `groups`, `sub`, or `kubernetes.io/namespace` for a ServiceAccount's
+                      namespace.
+                    type: string
+                    maxLength: 253
+                    minLength: 1
+                  values:
+                    description: A token belongs to this Tenant if that claim is, or lists, one of these.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 512
+                      minLength: 1
+                    maxItems: 1024
+                    minItems: 1
+                required:
+                - claim
+                - values
+              budget:
+                type: object
+                description: The most that its requests may cost, over all gateways and models.
+                properties:
+                  amount:
+                    description: In the currency of the pools' `pricePerHour`.
+                    type: number
+                    maximum: 1000000000000
+                    minimum: 0
+                  period:
+                    description: It renews at the start of each, in UTC.
+                    type: string
+                    enum:
+                    - day
+                    - month
+                required:
+                - amount
+                - period
               models:
                 type: array
-                description: The served names that it may see and call. Unset, all.
+                description: The served names that it may see and call, in which `*` stands for any text.
+                  Unset, all.
                 items:
                   type: string
                   maxLength: 253
-                  pattern: ^(?:[A-Za-z0-9][A-Za-z0-9._:/@+-]*)$
+                  pattern: ^(?:[A-Za-z0-9*][A-Za-z0-9._:/@+*-]*)$
                 maxItems: 1024
                 x-kubernetes-list-type: set
               limits:

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from tokenyard.commands.options import CorsOrigins, FilesUrl, Logs, exit_on, parsing
+from tokenyard.commands.options import (
+    CorsOrigins,
+    FilesUrl,
+    Logs,
+    OidcAudience,
+    OidcIssuers,
+    exit_on,
+    parsing,
+)
 from tokenyard_core.durations import parse_duration_s
 from tokenyard_core.logs import LogFormat, log_to_stderr
 from tokenyard_core.quantities import parse_quantity_bytes
@@ -88,6 +96,8 @@ def gateway(
         Option(metavar="URL", envvar="TOKENYARD_REDIS_URL", help="Lets gateways route as one."),
     ] = None,
     cors_origin: CorsOrigins = None,
+    oidc_issuer: OidcIssuers = None,
+    oidc_audience: OidcAudience = None,
     max_body_size: Annotated[int, _size("The largest request body.")] = _default("64MiB"),
     body_memory: Annotated[
         int | None, _size("The most held in bodies at once: by default 512MiB, or one body.")
@@ -125,6 +135,7 @@ def gateway(
         Settings,
         files_url_from,
         is_tracing_asked,
+        issuers_from,
         media_hosts_from,
         origins_from,
     )
@@ -139,12 +150,14 @@ def gateway(
         raise typer.BadParameter("it must be at least --max-body-size", param_hint="--body-memory")
     if kubernetes and (backend_api_key or stored_responses):
         raise typer.BadParameter("--backend-api-key and --stored-responses go with --backend")
-    if kubernetes and not keys and not allow_anonymous:
+    if kubernetes and not (keys or allow_anonymous or oidc_issuer):
         raise typer.BadParameter("set TOKENYARD_API_KEY, or pass --allow-anonymous")
     if keys and allow_anonymous:
         raise typer.BadParameter("unset TOKENYARD_API_KEY", param_hint="--allow-anonymous")
     with exit_on(ValueError):
         media_hosts = media_hosts_from(os.environ)
+    with parsing("--oidc-issuer"):
+        issuers = issuers_from(oidc_issuer or (), oidc_audience)
     with parsing("--cors-origin"):
         cors_origins = origins_from(cors_origin or ())
     if kubernetes and file:
@@ -179,6 +192,8 @@ def gateway(
         redis_url=_redis_url(redis) if redis else None,
         media_hosts=media_hosts,
         cors_origins=cors_origins,
+        oidc_issuers=issuers,
+        oidc_audience=oidc_audience or "",
         max_body_bytes=max_body_size,
         body_memory_bytes=body_memory,
         connect_timeout_s=connect_timeout,
@@ -247,9 +262,12 @@ def _run(source: "FleetSource", settings: "Settings", *, in_cluster: bool) -> No
     import asyncio
     import logging
     import signal
+    from functools import partial
 
     import uvloop
 
+    from tokenyard_core.kube.client import Client
+    from tokenyard_core.kube.credentials import Credentials
     from tokenyard_gateway.server import serve
     from tokenyard_gateway.tenancy.usage.gateway_pods import GatewayPods
     from tokenyard_gateway.transport.server.listener import CannotListenError
@@ -274,7 +292,10 @@ def _run(source: "FleetSource", settings: "Settings", *, in_cluster: bool) -> No
         for number in numbers:
             loop.add_signal_handler(number, drain)
         peers = GatewayPods.of_this_pod() if in_cluster else None
-        await serve(source, settings, stop, announce, peers)
+        ask_cluster = None
+        if in_cluster and settings.oidc_issuers:
+            ask_cluster = partial(Client(Credentials.from_environment()).request, "GET")
+        await serve(source, settings, stop, announce, peers, ask_cluster)
 
     try:
         uvloop.run(until_signalled())

@@ -151,7 +151,7 @@ class QuotaBook:
         self, quota: Quota, tokens: int, waited_s: float, now: float
     ) -> QuotaDecision | None:
         if self.is_cut_off:
-            if refusal := quota.refusal(tokens, self._gateways, now):
+            if refusal := quota.refusal(tokens, self.gateways, now):
                 return refusal
         elif not quota.fits(tokens):
             spent, slots = quota.tokens, quota.slots
@@ -248,7 +248,7 @@ class QuotaBook:
             self._hear_own(self._under_way, now)
 
     @property
-    def _gateways(self) -> int:
+    def gateways(self) -> int:
         return 1 + (len(self._heard_at) or (self.listed_others if self.is_cut_off else 0))
 
     def _claims(self, quota: Quota, may_ask: bool, now: float) -> list[Claim]:
@@ -256,7 +256,7 @@ class QuotaBook:
             return [allowance.statement() for allowance in quota.allowances]
         sizes = [each.tokens for each in self._waiters.get(quota, ()) if quota.fits(each.tokens)]
         return [
-            allowance.claim(waiting, self._gateways, now)
+            allowance.claim(waiting, self.gateways, now)
             for allowance, waiting in zip(
                 quota.allowances, (len(sizes), sum(sizes), len(sizes)), strict=True
             )
@@ -302,7 +302,7 @@ class QuotaBook:
                     claim.used = _on_our_clock(claim.used, ahead_s, now)
                 if allowance.hear(message.gateway, claim, now):
                     self._tell_at_once(quota)
-                elif quota not in self._waiters and allowance.trim(self._gateways, now):
+                elif quota not in self._waiters and allowance.trim(self.gateways, now):
                     self._changed.add(quota)
             if quota in self._waiters:
                 self._serve_waiters(quota, now)
@@ -317,7 +317,7 @@ class QuotaBook:
             for quota in self.quotas.values():
                 quota.expire(now)
                 for allowance in quota.allowances:
-                    allowance.cut_off(self._gateways)
+                    allowance.cut_off(self.gateways)
         self.is_cut_off, self._wants_all = True, True
         self._under_way, self._may_ask_at = None, inf
 

@@ -26,6 +26,9 @@ _MERGE = """
     SET requests = ?5, prompt_tokens = ?6, cached_tokens = ?7, output_tokens = ?8, cost = ?9
     WHERE ?5 + ?6 + ?8 > requests + prompt_tokens + output_tokens
 """
+_BY_TENANT = """
+    SELECT tenant, sum(requests), sum(cost) FROM usage WHERE day BETWEEN ? AND ? GROUP BY tenant
+"""
 _SELECT = "SELECT * FROM usage WHERE day BETWEEN ?1 AND ?2 AND (?3 IS NULL OR tenant = ?3)"
 
 
@@ -53,6 +56,15 @@ class Ledger:
         def read(database: sqlite3.Connection) -> T:
             found = database.execute(_SELECT, (first, last, tenant))
             return take((row[3], row[:3], Used(*row[4:])) for row in found)
+
+        return await self._use(read)
+
+    async def by_tenant(self, first: str, last: str) -> dict[str, Used]:
+        """Only requests and cost."""
+
+        def read(database: sqlite3.Connection) -> dict[str, Used]:
+            found = database.execute(_BY_TENANT, (first, last))
+            return {tenant: Used(requests, cost=cost) for tenant, requests, cost in found}
 
         return await self._use(read)
 

@@ -16,12 +16,15 @@ from tokenyard_gateway.routing.types import Usage
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.usage.ledger import Ledger
 from tokenyard_gateway.tenancy.usage.peers import FindPeers, UsagePeers
-from tokenyard_gateway.tenancy.usage.rows import Key, Row, StoreError, Used
+from tokenyard_gateway.tenancy.usage.rows import Row, StoreError, Used, tagged
 
 if TYPE_CHECKING:
     from tokenyard_gateway.tenancy.usage.replicator import Replicator
 
 T = TypeVar("T")
+
+_Key = tuple[str, str, str, str]
+"""The day, the name of the API key, the tenant and the model."""
 
 _log = logging.getLogger(__name__)
 _WRITE_EVERY_S = 0.5
@@ -33,9 +36,9 @@ class _Outbox:
     """The recorder's rows that one place has yet to be told of."""
 
     def __init__(
-        self, row_of: Callable[[Key], Row], write: Callable[[Sequence[Row]], Awaitable[None]]
+        self, row_of: Callable[[_Key], Row], write: Callable[[Sequence[Row]], Awaitable[None]]
     ) -> None:
-        self.keys: set[Key] = set()
+        self.keys: set[_Key] = set()
         self._row_of = row_of
         self._write = write
         self._writing = asyncio.Lock()
@@ -44,9 +47,9 @@ class _Outbox:
     async def flush(self) -> None:
         """Raises StoreError."""
         async with self._writing:
-            if rows := [self._row_of(key) for key in self.keys]:
-                await self._write(rows)
-                self.keys -= {row[1] for row in rows if row == self._row_of(row[1])}
+            if rows := {key: self._row_of(key) for key in self.keys}:
+                await self._write(list(rows.values()))
+                self.keys -= {key for key, row in rows.items() if row == self._row_of(key)}
 
     async def try_flush(self) -> None:
         try:
@@ -69,13 +72,13 @@ class UsageRecorder:
     def __init__(self, settings: Settings, find_peers: FindPeers | None = None) -> None:
         self.is_durable = bool(settings.redis_url or settings.state_dir)
         self._run = secrets.token_hex(8)
-        self._rows: dict[Key, Used] = {}
+        self._rows: dict[_Key, Used] = {}
         self._retired: dict[tuple[str, str], Used] = {}
         self.times_limited: dict[str, int] = {}
         self._day = ""
         self._day_ends_at = 0.0
-        self._ledger = Ledger(_ledger_path(settings))
-        self._outboxes = [_Outbox(self._row_of, self._ledger.merge)]
+        self.ledger = Ledger(_ledger_path(settings))
+        self._outboxes = [_Outbox(self._row_of, self.ledger.merge)]
         self.replicator: Replicator | None = None
         if url := settings.redis_url:
             from tokenyard_gateway.tenancy.usage import replicator
@@ -83,16 +86,22 @@ class UsageRecorder:
             peers = None
             if find_peers and settings.admin_key and settings.demand_key:
                 peers = UsagePeers(find_peers, settings.admin_key, settings.demand_key)
-            self.replicator = replicator.Replicator(self._run, self._ledger, url, peers)
+            self.replicator = replicator.Replicator(self._run, self.ledger, url, peers)
             self._outboxes.append(_Outbox(self._row_of, self.replicator.send))
 
     def record(
-        self, tenant: str, model: str, usage: Usage | None, cost: float | None, requests: int = 1
+        self,
+        tenant: str,
+        model: str,
+        usage: Usage | None,
+        cost: float | None,
+        requests: int = 1,
+        api_key: str = "",
     ) -> None:
         if (now := time.time()) >= self._day_ends_at:
             self._day = datetime.fromtimestamp(now, UTC).date().isoformat()
             self._day_ends_at = (now // _DAY_S + 1) * _DAY_S
-        key = self._day, tenant, model
+        key = self._day, api_key, tenant, model
         if (used := self._rows.get(key)) is None:
             used = self._rows[key] = Used()
         for outbox in self._outboxes:
@@ -114,7 +123,7 @@ class UsageRecorder:
 
         Raises StoreError unless they now outlive this gateway.
         """
-        await self._ledger.merge(rows)
+        await self.ledger.merge(rows)
         if self.replicator:
             await self.replicator.share(rows)
 
@@ -128,7 +137,12 @@ class UsageRecorder:
         await self._outboxes[0].flush()
         if self.replicator:
             await self.replicator.refresh(first, last)
-        return await self._ledger.read(str(first), str(last), tenant, take)
+        return await self.ledger.read(str(first), str(last), tenant, take)
+
+    async def by_tenant(self, first: date, last: date) -> dict[str, Used]:
+        """All of its own, and what it has heard of the others'. Raises StoreError."""
+        await self._outboxes[0].flush()
+        return await self.ledger.by_tenant(str(first), str(last))
 
     async def run(self) -> None:
         try:
@@ -144,17 +158,18 @@ class UsageRecorder:
                 await outbox.try_flush()
             if self.replicator:
                 await self.replicator.leave()
-            self._ledger.close()
+            self.ledger.close()
 
-    def _row_of(self, key: Key) -> Row:
-        return self._run, key, copy(self._rows[key])
+    def _row_of(self, key: _Key) -> Row:
+        day, api_key, tenant, model = key
+        return tagged(self._run, api_key), (day, tenant, model), copy(self._rows[key])
 
     def _retire_past_days(self) -> None:
         # Yesterday stays, for a clock that is set back over midnight.
         yesterday = str(datetime.fromtimestamp(time.time() - _DAY_S, UTC).date())
         for key in [it for it in self._rows if it[0] < yesterday]:
             if not any(key in outbox.keys for outbox in self._outboxes):
-                self._retired.setdefault(key[1:], Used()).add(self._rows.pop(key))
+                self._retired.setdefault(key[2:], Used()).add(self._rows.pop(key))
 
     def served(self) -> list[tuple[tuple[str, ...], Used]]:
         """By keys that end in a tenant and a model. A pair's total is the sum of its entries."""

@@ -12,6 +12,9 @@ from tokenyard_gateway.tenancy.usage import ROWS_TYPE
 Key = tuple[str, str, str]
 """The day in UTC as ISO 8601, the tenant and the model."""
 
+BILL, IDLE = "(bill)", "(idle)"
+"""In place of a tenant: of the rows that `bill` keeps, and of what the export makes of them."""
+
 _COLUMNS = "day tenant model requests prompt_tokens cached_tokens output_tokens estimated_cost"
 
 
@@ -57,19 +60,37 @@ def newest(rows: Iterable[Row]) -> list[Row]:
     return list({row[:2]: row for row in by_age}.values())
 
 
-def as_csv(rows: Iterable[tuple[Key, Used]]) -> str:
-    """Rows with one key are summed."""
-    sums: dict[Key, Used] = {}
-    for key, used in rows:
-        sums.setdefault(key, Used()).add(used)
+def tagged(run: str, tag: str) -> str:
+    """A run's rows are kept apart by a tag, which is the name of an API key."""
+    return f"{run} {tag}" if tag else run
+
+
+def as_csv(rows: Iterable[Row], *, by_key: bool = False) -> str:
+    """Runs are summed. What a model's GPUs cost beyond its requests goes to the tenant `IDLE`."""
+    sums: dict[tuple[str, ...], Used] = {}
+    bills: dict[tuple[str, str], float] = {}
+    bases: dict[tuple[str, str], str] = {}
+    for run, (day, tenant, model), used in rows:
+        tag = run.partition(" ")[2]
+        if tenant != BILL:
+            sums.setdefault((day, tenant, model, tag * by_key), Used()).add(used)
+        elif tag:
+            bases[day, model] = tag
+        else:
+            bills[day, model] = used.cost or 0.0
+    for (day, _, name, _), used in sums.items():
+        model = name if (day, name) in bills else bases.get((day, name), name)
+        if (day, model) in bills:
+            bills[day, model] -= used.cost or 0.0
+    sums |= {(day, IDLE, it, ""): Used(cost=max(cost, 0.0)) for (day, it), cost in bills.items()}
     page = io.StringIO()
     writer = csv.writer(page)
-    writer.writerow(_COLUMNS.split())
-    for key in sorted(sums):
-        used = sums[key]
+    writer.writerow(_COLUMNS.split() + ["key"] * by_key)
+    for (*names, api_key), used in sorted(sums.items(), key=lambda each: each[0]):
         counts = used.requests, used.prompt_tokens, used.cached_tokens, used.output_tokens
         cost = "" if used.cost is None else f"{used.cost:.6f}"
-        writer.writerow([*map(_inert, key), *(max(count, 0) for count in counts), cost])
+        cells = [*map(_inert, names), *(max(count, 0) for count in counts), cost]
+        writer.writerow(cells + [_inert(api_key)] * by_key)
     return page.getvalue()
 
 

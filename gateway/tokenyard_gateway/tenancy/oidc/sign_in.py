@@ -1,0 +1,67 @@
+"""From a token to the Tenant that its claims name."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tokenyard_core.specs import Tenant
+from tokenyard_gateway.errors import GatewayError, unavailable
+from tokenyard_gateway.settings import Settings
+from tokenyard_gateway.tenancy.api_keys import Credential, UnverifiedError
+from tokenyard_gateway.tenancy.oidc import tokens
+from tokenyard_gateway.tenancy.oidc.issuers import AskCluster, Issuers
+
+_MAX_REMEMBERED = 50_000
+
+
+class SignIn:
+    """The `Directory` has one if issuers are trusted. It remembers checked tokens."""
+
+    def __init__(self, settings: Settings, cluster: AskCluster | None) -> None:
+        self.known: dict[bytes, Credential] = {}
+        """By the token's digest. A change of keys or Tenants empties it."""
+        self.issuers = Issuers(settings, self.known.clear, cluster)
+        self._audience = settings.oidc_audience
+        self._tenants: dict[str, dict[str, list[Tenant]]] = {}
+        """By claim, and then by value."""
+
+    def update(self, tenants: Iterable[Tenant]) -> None:
+        self.known.clear()
+        self._tenants = defaultdict(lambda: defaultdict(list))
+        for tenant in tenants:
+            if oidc := tenant.spec.oidc:
+                for value in oidc.values:
+                    self._tenants[oidc.claim][value].append(tenant)
+
+    def check(self, token: bytes, digest: bytes, chosen: str | None) -> Credential:
+        """Raises the refusal. `chosen` names one of several Tenants that the token may act for."""
+        try:
+            claims = tokens.verify(token, self.issuers.keys, self._audience, time.time())
+        except tokens.UnknownKeyError as unknown:
+            answer = tokens.refused("its issuer does not list the key that signed it")
+            if self.issuers.is_down[unknown.issuer]:
+                message = "The token's signing key is new, and its issuer cannot be reached."
+                answer = unavailable("issuer_unavailable", message, 5)
+            raise UnverifiedError(answer, unknown.issuer) from None
+        matches = {
+            tenant.name: Credential(tenant, f"oidc:{value}", float(claims["exp"]))
+            for claim, by_value in self._tenants.items()
+            for value in tokens.values_of(claims, claim)
+            for tenant in by_value.get(value, ())
+        }
+        if not matches:
+            message = "The token is valid, but no Tenant's `oidc` matches its claims."
+            raise GatewayError(403, "no_tenant", message)
+        if len(matches) > 1 and chosen not in matches:
+            message = (
+                f"The token belongs to the tenants {', '.join(sorted(matches)[:20])}. Name one in "
+                "the header OpenAI-Project, which OpenAI's clients send for `project`."
+            )
+            raise GatewayError(403, "several_tenants", message)
+        if len(self.known) >= _MAX_REMEMBERED:
+            self.known.clear()
+        if len(matches) > 1:
+            self.known[digest + str(chosen).encode()] = credential = matches[str(chosen)]
+        else:
+            self.known[digest] = credential = matches.popitem()[1]
+        return credential

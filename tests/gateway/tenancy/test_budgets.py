@@ -1,0 +1,163 @@
+"""Budgets, and the usage that they go by: by key, and with idle time."""
+
+import asyncio
+import csv
+import io
+import time
+from dataclasses import replace
+from datetime import UTC, date, datetime, timedelta
+from random import Random
+
+import pytest
+
+from tests.support.tenants import as_, ask, tenant
+from tokenyard_core.api_keys import key_hash
+from tokenyard_core.specs.tenant import Budget
+from tokenyard_gateway.discovery.source import ServedModel
+from tokenyard_gateway.tenancy.budgets import NEWS_S, Purse, period_of
+from tokenyard_gateway.tenancy.usage.bill import Sample, extended
+from tokenyard_gateway.tenancy.usage.rows import BILL, Used, as_csv
+from tools.waiting import await_until
+
+PRICE = 3600.0
+"""So that a second costs one."""
+
+
+@pytest.fixture
+def start(start_gateway, start_engine):
+    async def start(*tenants, **settings):
+        backend = (await start_engine()).backend
+        models = [
+            ServedModel("m", (replace(backend, price_per_hour=PRICE),), policy="round-robin"),
+            ServedModel("unpriced", (backend,), policy="round-robin"),
+            ServedModel("asleep", (), may_sleep=True),
+        ]
+        gateway = await start_gateway(*models, admin_key="key-of-admin", **settings)
+        gateway.publish(models, tenants)
+
+        async def is_ready():
+            return (await gateway.http.get("/health")).is_success
+
+        await await_until(is_ready)
+        return gateway
+
+    return start
+
+
+async def usage(gateway, **query):
+    url = f"{gateway.admin_url}/usage.csv"
+    page = await gateway.http.get(url, headers=as_("admin"), params=query)
+    return list(csv.DictReader(io.StringIO(page.text)))
+
+
+@pytest.mark.parametrize("store", ["file", "redis"])
+async def test_a_spent_budget_is_refused_by_every_gateway_until_it_is_raised(
+    start, store, tmp_path, request
+):
+    where = {"state_dir": tmp_path / "state"}
+    if store == "redis":
+        where = {"redis_url": request.getfixturevalue("redis_server").url}
+    tenants = tenant("a", budget={"amount": 1e-9, "period": "month"}), tenant("b")
+    first = await start(*tenants, **where)
+    assert (await ask(first, "a")).status_code == 200
+    refusal = await ask(first, "a")
+    error = refusal.json()["error"]
+    assert (refusal.status_code, refusal.headers["x-should-retry"]) == (429, "false")
+    assert error["type"] == error["code"] == "insufficient_quota"
+    renewal = (datetime.now(UTC).date().replace(day=1) + timedelta(days=31)).replace(day=1)
+    assert str(renewal) in error["message"]
+    assert await first.metric("tenant_budget_spent", tenant="a") > 0
+    first.stop.set()
+    await first.task
+
+    second = await start(*tenants, **where)
+    assert [(await ask(second, who)).status_code for who in "ab"] == [429, 200]
+    third = await start(tenant("a", budget={"amount": 1000, "period": "month"}), **where)
+    assert (await ask(third, "a")).status_code == 200
+
+
+async def test_a_budget_cannot_use_gpus_that_have_no_price(start):
+    gateway = await start(tenant("a", budget={"amount": 100, "period": "day"}), tenant("b"))
+    for model in "unpriced", "asleep":
+        refusal = await ask(gateway, "a", model)
+        assert (refusal.status_code, "pricePerHour" in refusal.text) == (403, True)
+    assert (await ask(gateway, "b", "unpriced")).status_code == 200
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_gateways_that_hear_of_each_other_late_hold_a_budget_within_two_percent(seed):
+    """Left alone, they would spend all of it before the first news came."""
+    random, amount = Random(seed), 1000.0
+    purses = [Purse("a", Budget(amount=amount, period="day")) for _ in range(3)]
+    weights = [random.random() for _ in purses]
+    settled, running = [], []
+    for tick in range(1200):
+        now = tick / 20
+        for each in [it for it in running if it[0] <= now]:
+            running.remove(each)
+            each[1].settle(cost := random.uniform(0.5, 1.5), now)
+            settled.append((now, each[1], cost))
+        for purse in purses if tick % 5 == 0 else ():
+            heard = (cost for at, by, cost in settled if by is purse or at < now - NEWS_S + 0.5)
+            purse.recorded, purse.since_refresh, purse.is_known = sum(heard), 0.0, True
+            purse.take_as_heard(now - NEWS_S)
+        for purse in random.choices(purses, weights, k=25):
+            if purse.has_room(len(purses)):
+                purse.open_requests += 1
+                running.append((now + random.uniform(0.05, 1), purse))
+
+    assert amount <= sum(cost for *_, cost in settled) <= 1.02 * amount
+
+
+@pytest.mark.parametrize(
+    ("period", "today", "bounds"),
+    [
+        ("day", "2028-02-29", ("2028-02-29", "2028-03-01")),
+        ("month", "2027-01-31", ("2027-01-01", "2027-02-01")),
+        ("month", "2027-02-01", ("2027-02-01", "2027-03-01")),
+        ("month", "2027-12-31", ("2027-12-01", "2028-01-01")),
+    ],
+)
+def test_periods(period, today, bounds):
+    found = period_of(Budget(amount=1, period=period), date.fromisoformat(today))
+    assert tuple(map(str, found)) == bounds
+
+
+async def test_usage_is_by_key_and_adds_up_to_one_bill_through_two_gateways(start, redis_server):
+    named = [{"name": "ci", "hash": key_hash("key-of-ci")}]
+    began_at = time.time()
+    both = [await start(tenant("a", keys=named), redis_url=redis_server.url) for _ in range(2)]
+    for who in "a", "ci", "ci":
+        await ask(both[0], who)
+
+    async def total():
+        rows = await usage(both[0])
+        return cost if (cost := sum(float(it["estimated_cost"]) for it in rows)) > 2 else None
+
+    await asyncio.gather(*map(usage, both))
+    assert await await_until(total) <= time.time() - began_at
+    by_key = {(it["tenant"], it["key"]): it["requests"] for it in await usage(both[0], by="key")}
+    assert by_key == {("(idle)", ""): "0", ("a", key_hash("key-of-a")[:12]): "1", ("a", "ci"): "2"}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whichever_gateway_goes_on_with_the_bill_each_second_counts_once(seed):
+    random, row = Random(seed), Used()
+    for now in sorted(random.uniform(0, 100) for _ in range(30)):
+        samples = [Sample(at - 1, at, {"m": PRICE}) for at in range(1, int(now) + 1)]
+        samples.append(Sample(int(now), now, {"m": PRICE}))
+        row = max(row, extended(row, "m", 0, samples), key=lambda each: each.progress)
+    assert row.cost == pytest.approx(now, abs=0.03)
+
+
+def test_an_adapters_requests_come_out_of_its_base_models_idle_time():
+    page = as_csv(
+        [
+            (BILL, ("day", BILL, "base"), Used(cost=10.0)),
+            ("base base", ("day", BILL, "tuned"), Used(1)),
+            ("run", ("day", "a", "base"), Used(1, cost=2.0)),
+            ("run ci", ("day", "a", "tuned"), Used(1, cost=3.0)),
+        ]
+    )
+    costs = {(it[1], it[2]): float(it[-1]) for it in list(csv.reader(io.StringIO(page)))[1:]}
+    assert costs == {("(idle)", "base"): 5, ("a", "base"): 2, ("a", "tuned"): 3}
