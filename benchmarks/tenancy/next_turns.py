@@ -13,15 +13,15 @@ from tokenyard_lab.report import SLO
 from tokenyard_lab.simulator import (
     History,
     Scenario,
-    attained,
     parse_fleet,
-    search_goodput,
     simulate,
 )
 from tokenyard_lab.traces import Trace, coding
 
 TARGETS = SLO(ttft_s=2.0, tpot_s=0.05)
 _FLEET = "2xH100"
+_RATES_PER_S = (2.3, 3.0)
+"""About one and a half times what the fleet can serve in time, and twice."""
 _SECONDS = 600
 _BEFORE_S, _RETRY_AFTER_S = 0.5, 5.0
 
@@ -54,25 +54,18 @@ def refusals(trace: Trace, history: History) -> Refusals:
     return counts
 
 
-def at_rate(rate_per_s: float) -> Trace:
-    return coding.generate(int(rate_per_s * _SECONDS), 0, rate_per_s)
-
-
 def main() -> None:
     fleet = parse_fleet(_FLEET)
-    alone = Scenario(fleet, TARGETS)
-    capacity = search_goodput(lambda rate: bool(attained(at_rate(rate), alone)), 1.5, stride=4)
-    assert capacity
-    print(f"Simulated: coding on {_FLEET}, whose capacity is {capacity:.2f} requests a second")
-    for load in 1.5, 2.5:
-        trace = at_rate(load * capacity)
+    print(f"Simulated: coding on {_FLEET}")
+    for rate_per_s in _RATES_PER_S:
+        trace = coding.generate(int(rate_per_s * _SECONDS), 0, rate_per_s)
         for gateways in 1, 3:
             history = simulate(trace, Scenario(fleet, TARGETS, gateways=gateways))
             counts, outcomes = refusals(trace, history), history.outcomes
             in_time = sum(each.meets(TARGETS) for each in outcomes) / len(outcomes)
             unanswered = sum(each.status != "ok" for each in outcomes) / len(outcomes)
             print(
-                f"{load:g}x, {gateways} gateway(s): {counts.next_turns} refusals of next turns, "
+                f"{rate_per_s:g}/s, {gateways} gateway(s): {counts.next_turns} refusals of next turns, "
                 f"{counts.undercut} undercut; {counts.new_sessions} of new sessions, "
                 f"{counts.sessions_let_in} let in; {in_time:.1%} in time, "
                 f"{unanswered:.1%} unanswered",

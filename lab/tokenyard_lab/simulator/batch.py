@@ -29,6 +29,15 @@ class BatchProgress:
     failed: int = 0
     evictions: int = 0
 
+    def describe(self) -> str:
+        tokens = sum(prompt + output for _, prompt, output in self.finished)
+        at_s = self.finished[-1][0] if self.finished else 0.0
+        too_long = f" {self.failed:,} fitted no engine." if self.failed else ""
+        return (
+            f"the batch had {len(self.finished):,} of {self.requests:,} answers by {at_s:,.0f} s, "
+            f"with {tokens:,} tokens and {self.evictions:,} evictions.{too_long}"
+        )
+
 
 @dataclass(slots=True)
 class _OpenRequest:

@@ -110,6 +110,16 @@ def simulate(
         bool, Option("--through-cache", help="With --prefill: move KV by Redis, and not by NIXL.")
     ] = False,
     network: Network = None,
+    batch: Annotated[
+        str | None,
+        Option(metavar="TRACE", help="Also run this trace's requests as a batch, in spare room."),
+    ] = None,
+    batch_requests: Annotated[
+        int | None, Option(min=1, help="How many of them.", show_default="as for --requests")
+    ] = None,
+    batch_window: Annotated[
+        str | None, Option(help="With -f: when the batch is due.", show_default="24h")
+    ] = None,
     gateways: Annotated[int, Option(min=1, max=64, help="Gateways that split the traffic.")] = 1,
     sharing: Annotated[
         bool, Option(help="Whether the gateways share what they place, as through Redis.")
@@ -126,7 +136,7 @@ def simulate(
     from tokenyard_lab import traces
     from tokenyard_lab.engine.profiles import facts_for
     from tokenyard_lab.report import SLO, Report, check_writable, publish
-    from tokenyard_lab.simulator import ALL_POLICIES, ROUGH, Scenario, Split, parse_fleet
+    from tokenyard_lab.simulator import ALL_POLICIES, ROUGH, Batch, Scenario, Split, parse_fleet
     from tokenyard_lab.simulator.goodput import rough_capacity_per_s
 
     with exit_on(ValueError):
@@ -144,6 +154,14 @@ def simulate(
             raise ValueError("Models that share GPUs scale as they say: for --scaling, add --model")
         if duration and not (arrivals or shares_gpus):
             raise ValueError("--duration is of --arrivals. To shorten a trace, use --requests")
+        if (batch_requests and not batch) or (batch_window and not (batch and file)):
+            raise ValueError("--batch-requests needs --batch, and --batch-window needs -f too")
+        if batch and (goodput or shares_gpus):
+            raise ValueError("--batch is for one model at a given rate: not for --goodput")
+        work = None
+        if batch:
+            window_s = positive_s("--batch-window", batch_window or "24h")
+            work = Batch(traces.load(batch, batch_requests, seed + 1), window_s)
         slo = SLO(
             positive_s("--slo-ttft", "2s" if slo_ttft is None else slo_ttft),
             positive_s("--slo-tpot", "50ms" if slo_tpot is None else slo_tpot),
@@ -166,7 +184,7 @@ def simulate(
             split = Split(prefillers, through_cache, network_bytes_per_s(network))
         elif through_cache or (network and not (redis_memory or file)):
             raise ValueError("nothing moves KV: add --prefill, or for --network, --redis-memory")
-        for given in [Path(trace), Path(arrivals or trace), *(file or ())]:
+        for given in [Path(trace), Path(arrivals or trace), Path(batch or trace), *(file or ())]:
             check_writable(json_path, html_path, keep=given)
         duration_s = None if duration is None else positive_s("--duration", duration)
         if manifests and shares_gpus:
@@ -203,7 +221,9 @@ def simulate(
             )
             scalings = simulate_scaling.read_scalings(scaling or (), subject)
             elastic = simulate_scaling.fleet_of(subject, startup or "2m", noisy)
-            scenario = Scenario(elastic, subject.slo, policies[0], gateways, sharing, seed)
+            scenario = Scenario(
+                elastic, subject.slo, policies[0], gateways, sharing, seed, batch=work
+            )
             simulate_scaling.run(subject, replays[0], scalings, scenario, json_path, html_path)
             return
 
@@ -213,11 +233,13 @@ def simulate(
     interrupted = False
     try:
         for name in policies:
-            scenario = Scenario(engines, slo, name, gateways, sharing, seed, (), tiers, split)
+            scenario = Scenario(
+                engines, slo, name, gateways, sharing, seed, (), tiers, split, batch=work
+            )
             if goodput:
                 notes += _search(loaded, scenario, rough_capacity_per_s(loaded, engines), runs)
             else:
-                runs.extend(_run(one, scenario) for one in replays)
+                runs.extend(_run(one, scenario, notes) for one in replays)
     except KeyboardInterrupt:
         interrupted = True
         notes.append("Interrupted: only the runs that had ended are shown.")
@@ -256,15 +278,18 @@ def _tiers(host: str | None, redis: str | None, bytes_per_s: float | None) -> "T
     )
 
 
-def _run(trace: "Trace", scenario: "Scenario") -> "Run":
+def _run(trace: "Trace", scenario: "Scenario", notes: list[str]) -> "Run":
     from tokenyard_lab.report import Run
     from tokenyard_lab.report.progress import ReplayProgress
-    from tokenyard_lab.simulator import replay
+    from tokenyard_lab.simulator import simulate
 
     pace = f"{trace.rate_per_s:.3g} a second" if trace.duration_s else "all at once"
     typer.echo(f"Simulating {scenario.policy}: {len(trace.requests)} requests, {pace}", err=True)
     with ReplayProgress(len(trace.requests), scenario.slo) as progress:
-        return Run(scenario.policy, replay(trace, scenario, progress.count))
+        history = simulate(trace, scenario, progress.count)
+    if history.batch:
+        notes.append(f"{scenario.policy}, {pace}: {history.batch.describe()}")
+    return Run(scenario.policy, history.outcomes)
 
 
 def _search(trace: "Trace", scenario: "Scenario", guess: float, runs: "list[Run]") -> list[str]:
@@ -273,7 +298,7 @@ def _search(trace: "Trace", scenario: "Scenario", guess: float, runs: "list[Run]
     from tokenyard_lab.simulator import search_goodput
 
     def attains(rate_per_s: float) -> bool:
-        runs.append(_run(trace.at_rate(rate_per_s), scenario))
+        runs.append(_run(trace.at_rate(rate_per_s), scenario, []))
         return summarize(runs[-1].outcomes, scenario.slo).attains(scenario.slo)
 
     found = search_goodput(attains, guess)

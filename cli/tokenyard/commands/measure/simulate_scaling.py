@@ -97,6 +97,8 @@ def run(
             notes.append(
                 f"{label}: {held} requests waited for a wake-up; minReplicas: 1 avoids it."
             )
+        if history.batch:
+            notes.append(f"{label}: {history.batch.describe()}")
         notes += [f"{label}: {why.message}" for why in bound[-1:]]
     print_tables(title, [timelines.table()], notes)
     if json_path:
