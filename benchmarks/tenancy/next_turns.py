@@ -65,7 +65,7 @@ def main() -> None:
             in_time = sum(each.meets(TARGETS) for each in outcomes) / len(outcomes)
             unanswered = sum(each.status != "ok" for each in outcomes) / len(outcomes)
             print(
-                f"{rate_per_s:g}/s, {gateways} gateway(s): {counts.next_turns} refusals of next turns, "
+                f"{rate_per_s:g}/s, {gateways} gateway(s): {counts.next_turns} next turns refused, "
                 f"{counts.undercut} undercut; {counts.new_sessions} of new sessions, "
                 f"{counts.sessions_let_in} let in; {in_time:.1%} in time, "
                 f"{unanswered:.1%} unanswered",

@@ -198,6 +198,7 @@ class Exchange:
         """Returns a whole reply, or the last events of a stream."""
         failures: Attempts | None = None
         detours: list[str] = []
+        rerouted: InFlightRequest | None
         while True:
             attempt = Attempt(self._model, in_flight, self._request, self._attempts, self._settings)
             self._pod = attempt.pod.name
