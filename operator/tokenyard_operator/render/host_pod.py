@@ -56,8 +56,9 @@ class HostNeeds:
 
 def group_key(model: Model) -> str:
     """The same for Models that can be in one pod."""
-    common = _common_part(model)
-    return digest([common.model_dump(mode="json"), _source_claims(model)])
+    # Without defaults, so that a release which adds a field moves no Model.
+    common = _common_part(model).model_dump(mode="json", exclude_unset=True)
+    return digest([common, _source_claims(model)])
 
 
 def template(model: Model, pool: GPUPool, installation: Installation) -> Object:
