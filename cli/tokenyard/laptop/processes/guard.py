@@ -13,10 +13,10 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tokenyard_runtime.host.process import GROUP_GUARD
+
 MAX_LOG_BYTES = 64 * 2**20
 TAIL_BYTES = 64 * 2**10
-
-_GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0")
 
 
 class GuardedProcess:
@@ -25,7 +25,7 @@ class GuardedProcess:
     def __init__(self, command: Sequence[str], env: Mapping[str, str], log: Path) -> None:
         self._log = log
         self._guard = subprocess.Popen(
-            _GUARD,
+            GROUP_GUARD,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
