@@ -56,6 +56,7 @@ BENCHMARKS = [
     Benchmark("autoscaling-solver", 1, "benchmarks.autoscaling.solver"),
     Benchmark("cache-store", 1, "benchmarks.kv_cache.store", "peers test-real"),
     Benchmark("cache-tiers", 10, "benchmarks.kv_cache.tiers coding MOONCAKE"),
+    Benchmark("cache-one-offs", 1, "benchmarks.kv_cache.one_offs mixed --rate 3.8"),
     Benchmark("cache-split", 10, "benchmarks.kv_cache.split MOONCAKE"),
     Benchmark("cache-real", 10, "benchmarks.kv_cache.real", "test-real"),
     Benchmark("cache-identity", 4, "benchmarks.kv_cache.identity", "test-real"),

@@ -6,6 +6,7 @@ then the payload. The version is in the key too, so releases that differ never m
 A key's time to live is its rank for eviction, which Redis follows under `volatile-ttl`:
 
 - A block that is used again gains `REUSE_BONUS_S`, so a scan of new prompts displaces only itself.
+- A new block of a one-off prompt loses `ONE_OFF_PENALTY_S`, so it goes before a session's newest.
 - A block ranks lower the deeper it lies in its prompt, so a chain loses its tail first.
 """
 
@@ -14,6 +15,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 from typing import NamedTuple
 
 from tokenyard_kvcache.resp import Address, ErrorReply, Reply, RespConnection, Word
@@ -22,6 +24,7 @@ from tokenyard_kvcache.shards import RedisShard, Server, shard_for
 FORMAT_VERSION = 1
 LIFETIME_S = 24 * 3600
 REUSE_BONUS_S = 15 * 60
+ONE_OFF_PENALTY_S = 15 * 60
 SLOWEST_BYTES_PER_S = 20e6
 """A transfer that is slower than this, after its time-out, is given up."""
 
@@ -67,12 +70,13 @@ class BlockStore:
 
         return [reply == 1 for reply in self._ask(names, command)]
 
-    def save(self, blocks: Sequence[Block], since: float) -> list[bool]:
+    def save(self, blocks: Sequence[Block], since: float, one_off_from: float = inf) -> list[bool]:
         names = [self._name(block) for block in blocks]
 
         def exchange(redis: RespConnection, batch: Sequence[int]) -> Iterator[Reply]:
             for at in batch:
-                memory, rank = blocks[at].memory, _rank_ms(blocks[at], since)
+                penalty_s = ONE_OFF_PENALTY_S * (blocks[at].end_token > one_off_from)
+                memory, rank = blocks[at].memory, _rank_ms(blocks[at], since - penalty_s)
                 value: list[Word] = [_header(names[at], memory), memory]
                 redis.send_value([b"SET", names[at]], value, b"PX", rank)
             return (redis.read() for _ in batch)

@@ -31,6 +31,8 @@ class RequestState:
     uses_store: bool = True
     fetch_tokens: float = float("inf")
     """How far it may load, from the first block that it asks for."""
+    one_off_from: float = float("inf")
+    """The token from which its prompt will not come again."""
     publishes: str | None = None
     """A mark to leave once its saves have landed."""
     awaits: str | None = None
@@ -206,7 +208,9 @@ class Transfers:
         started = time.monotonic()
         held = self._try(lambda store: store.find(blocks, _reused_since(request)), blocks)
         new = [block for block, exists in zip(blocks, held, strict=True) if not exists]
-        saved = self._try(lambda store: store.save(new, request.began_at), new)
+        # A hand-over's blocks are about to be read, whatever becomes of its prompt.
+        one_off_from = float("inf") if request.publishes else request.one_off_from
+        saved = self._try(lambda store: store.save(new, request.began_at, one_off_from), new)
         with self._lock:
             self._unsaved_bytes -= size
             request._open_saves -= 1

@@ -3,6 +3,7 @@
 These `kv_transfer_params` are understood:
 
     max_fetch_tokens   load at most this much from Redis
+    one_off_from       from this token on the prompt will not come again: evict that part first
     do_remote_decode   vLLM's hand-over. The reply's parameters name a mark, left once the prompt's
                        saves have landed, and a request that is given them waits for that mark.
 """
@@ -19,6 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.platforms import current_platform
 from vllm.v1.kv_offload.base import LookupResult, Medium, OffloadPolicy
+from vllm.v1.kv_offload.cpu.policies.lru import LRUCachePolicy
 from vllm.v1.kv_offload.tiering.base import (
     JobResult,
     SecondaryTierManager,
@@ -60,6 +62,7 @@ class TokenyardConnector(OffloadingConnector):
         )
         if type(limit := params.get("max_fetch_tokens")) is int:
             state.fetch_tokens = limit
+        state.one_off_from = _one_off_from(params)
         if self._tier.settings.hands_over and params.get("do_remote_decode"):
             if state.uses_store and self._tier.transfers.store:
                 state.publishes = secrets.token_hex(16)
@@ -90,7 +93,11 @@ def _unlink_host_memory(tier: Any) -> None:
 def _with_tier(vllm_config: Any) -> Any:
     config = copy.copy(vllm_config)
     config.kv_transfer_config = transfer = copy.copy(config.kv_transfer_config)
-    transfer.kv_connector_extra_config = transfer.kv_connector_extra_config | {
+    extra = transfer.kv_connector_extra_config
+    if "eviction_policy" not in extra:
+        policy = {"eviction_policy": OneOffFirst.__name__, "cache_policy_module_path": __name__}
+        extra = extra | policy
+    transfer.kv_connector_extra_config = extra | {
         "spec_name": Spec.__name__,
         "spec_module_path": __name__,
         "secondary_tiers": [{"type": RedisTier.__name__, "module_path": __name__}],
@@ -103,6 +110,26 @@ class Spec(TieringOffloadingSpec):
         if current_platform.is_cpu():
             return HostCopier(self, kv_caches)
         return super().get_worker(kv_caches)
+
+
+class OneOffFirst(LRUCachePolicy):
+    """The host tier's order of eviction: what one-off prompts added, then the least recently used.
+
+    vLLM's own leases protect blocks instead. One for every turn would cost a record for each block.
+    """
+
+    def on_request_finished(
+        self, key_groups: Any, insertion_only_keys: Any, reused_keys: Any, req_context: Any
+    ) -> None:
+        super().on_request_finished(key_groups, insertion_only_keys, reused_keys, req_context)
+        first = _one_off_from(req_context.kv_transfer_params or {})
+        for key in insertion_only_keys:
+            if key not in self.chunks or _block(key, req_context).end_token <= first:
+                continue
+            # Below every other rank, and still in their own order.
+            self._ranks[key] = -1, self._ranks[key][0]
+            if key in self._evictable:
+                self._push_evictable(key)
 
 
 class RedisTier(SecondaryTierManager):
@@ -191,6 +218,10 @@ class RedisTier(SecondaryTierManager):
             _block(key, job.req_context)._replace(memory=self._memory[at * size : (at + 1) * size])
             for key, at in zip(job.keys, job.chunk_ids.tolist(), strict=True)
         ]
+
+
+def _one_off_from(params: dict[str, Any]) -> float:
+    return first if type(first := params.get("one_off_from")) is int else float("inf")
 
 
 def _block(key: bytes, req_context: Any) -> Block:

@@ -20,6 +20,7 @@ from tests.support.programs import required
 from tests.support.redis import RedisServer
 from tokenyard_core.engines import ENGINES
 from tokenyard_gateway.discovery.source import Backend, ServedModel
+from tokenyard_kvcache.store import LIFETIME_S, ONE_OFF_PENALTY_S
 from tools.cpu_vllm.caching import JOINED, cached_server
 from tools.waiting import await_until, wait_until
 
@@ -116,6 +117,21 @@ def test_a_request_can_limit_what_is_fetched(servers, redis):
     assert ask(b, prompt, kv_transfer_params={"max_fetch_tokens": 64}) == (truth, 64)
     post(b, "/v1/completions", body(prompt, vllm_xargs={"kv_transfer_params": "nonsense"}))
     assert ask(b, prompt) == (truth, CACHED)
+
+
+def test_one_off_prompts_leave_host_memory_and_redis_first(servers, redis):
+    a, _ = servers
+    one_off, from_host = {"one_off_from": 0}, {"max_fetch_tokens": 0}
+    session, truth = computed(a, redis)
+    client = redis.client()
+    earlier = set(client.keys())
+
+    for _ in range(stats(a).tiers.host_tokens // CACHED + 1):
+        last, _ = computed(a, redis, kv_transfer_params=one_off)
+
+    assert ask(a, last, kv_transfer_params=from_host)[1] == CACHED
+    assert ask(a, session, kv_transfer_params=from_host) == (truth, CACHED)
+    assert min(map(client.ttl, set(client.keys()) - earlier)) <= LIFETIME_S - ONE_OFF_PENALTY_S
 
 
 def test_another_salt_never_hits(servers, redis):

@@ -273,7 +273,8 @@ class Exchange:
                 return await self._relay(attempt, plan.reader)
         else:
             if params := fetch_params(attempt.in_flight):
-                changes = {**changes, "kv_transfer_params": params}
+                handed_over = changes.get("kv_transfer_params") or {}
+                changes = {**changes, "kv_transfer_params": {**handed_over, **params}}
             if begun := await begin(attempt, self._request, self._model, self._upstream, changes):
                 self._stream, reader = begun
                 return await self._relay(attempt, reader)

@@ -26,6 +26,7 @@ from tokenyard_gateway.routing.state.overload import Overload
 from tokenyard_gateway.routing.state.prefix_index import PrefixIndex
 from tokenyard_gateway.routing.state.reconciler import Reconciler
 from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
+from tokenyard_gateway.routing.state.returns import first_token_of
 from tokenyard_gateway.routing.state.sessions import Sessions
 from tokenyard_gateway.routing.state.traffic_stats import TrafficStats
 from tokenyard_gateway.routing.types import (
@@ -423,8 +424,9 @@ class Router:
             sent.predicted_ttft_s = sent.estimates[0].ttft_s
         if outbox := self._peers.outbox:
             outbox.placed(sent)
-        if blocks := matched.request.blocks:
-            replica.remember(blocks)
+        blocks = matched.request.blocks
+        if blocks and (first := replica.remember(blocks)) is not None:
+            sent.one_off_from = first_token_of(first, matched.request, sent.prompt_tokens)
         return sent
 
     def _count_online(self, matched: MatchedRequest, sent: InFlightRequest, now: float) -> None:
@@ -468,4 +470,6 @@ class Router:
         if replica.kv_capacity_tokens < inf:
             host_tokens = replica.link.stats.host_tokens if replica.link else 0
             tokens = max(replica.kv_capacity_tokens, host_tokens)
-            replica.cache.capacity_bytes = int(tokens / self._workload.tokens_per_byte)
+            replica.cache.capacity_bytes = size = int(tokens / self._workload.tokens_per_byte)
+            if replica.link:
+                replica.link.shared.returns.patience_bytes = size * len(self._replicas)

@@ -230,7 +230,7 @@ class SimulatedCluster:
             if kind == "first-token":
                 job.owner.gateway.router.first_token(job.owner.in_flight, now_s)
                 if engine.tiers:
-                    engine.tiers.save(job.block_hashes, now_s)
+                    engine.tiers.save(job.block_hashes, now_s, job.owner.in_flight.one_off_from)
             else:
                 self._on_finished(job)
         return bool(events)

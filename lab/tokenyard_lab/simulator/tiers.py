@@ -1,12 +1,14 @@
 """The KV cache's lower tiers, in virtual time: each engine's host memory, and Redis."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from math import inf
 
 from tokenyard_core.engines import TierStats
 from tokenyard_core.offerings.host_tier import LEAST_HOST_BYTES, room_for
+from tokenyard_kvcache.store import ONE_OFF_PENALTY_S, REUSE_BONUS_S
 from tokenyard_lab.engine import EngineProfile
 
 REDIS_BYTES_PER_S = 1.5e9
@@ -42,11 +44,21 @@ class RedisLink:
 
 
 class Blocks:
-    """What one tier holds. It evicts the least recently used, a chain's tail before its head."""
+    """What one tier holds. It evicts the lowest in rank, a chain's tail before its head.
 
-    def __init__(self, capacity: int) -> None:
+    A rank is the time of the last use, moved by `one_off_s` or `reused_s` for such a block.
+    """
+
+    def __init__(
+        self, capacity: int, one_off_s: float = -ONE_OFF_PENALTY_S, reused_s: float = REUSE_BONUS_S
+    ) -> None:
         self.capacity = capacity
-        self._there_from_s: OrderedDict[int, float] = OrderedDict()
+        self._there_from_s: dict[int, float] = {}
+        self._one_off_s, self._reused_s = one_off_s, reused_s
+        self._lines: dict[float, OrderedDict[int, float]] = {
+            shift_s: OrderedDict() for shift_s in (one_off_s, 0.0, reused_s)
+        }
+        """The ranks of the blocks that have each shift, lowest first."""
 
     def held(self, chain: Sequence[int], now_s: float) -> int:
         there_from_s = self._there_from_s
@@ -55,12 +67,23 @@ class Blocks:
     def count_new(self, chain: Sequence[int]) -> int:
         return sum(block not in self._there_from_s for block in chain)
 
-    def put(self, chain: Sequence[int], at_s: float) -> None:
+    def put(self, chain: Sequence[int], at_s: float, one_off: Container[int] = ()) -> None:
+        there_from_s, lines = self._there_from_s, self._lines.values()
+        chain = chain[: self.capacity]
+        new = {block for block in chain if block not in there_from_s}
+        # Taken out first, since a chain cannot make room for itself.
+        for line in filter(None, lines):
+            for block in chain:
+                line.pop(block, None)
+        for _ in range(len(there_from_s) + len(new) - self.capacity):
+            lowest = min(filter(None, lines), key=lambda line: next(iter(line.values())))
+            del there_from_s[lowest.popitem(last=False)[0]]
+        there_from_s.update(dict.fromkeys(new, at_s))
         for block in reversed(chain):
-            self._there_from_s.setdefault(block, at_s)
-            self._there_from_s.move_to_end(block)
-        while len(self._there_from_s) > self.capacity:
-            self._there_from_s.popitem(last=False)
+            shift_s = self._reused_s
+            if block in new:
+                shift_s = self._one_off_s if block in one_off else 0.0
+            self._lines[shift_s][block] = at_s + shift_s
 
 
 class EngineTiers:
@@ -72,7 +95,7 @@ class EngineTiers:
         self._block_bytes = engine.block_tokens * engine.token_bytes
         self._host_bytes = tiers.host_bytes_of(engine)
         self._host_bytes_per_s = _HOST_BYTES_PER_S * engine.tensor
-        self._host = Blocks(int(self._host_bytes // self._block_bytes))
+        self._host = Blocks(int(self._host_bytes // self._block_bytes), -inf, reused_s=0.0)
         self._read_bytes = self._reading_s = self._read_until_s = 0.0
 
     @property
@@ -105,11 +128,12 @@ class EngineTiers:
         ready_s += (local + fetched - on_gpu) * self._block_bytes / self._host_bytes_per_s
         return (local + fetched) * self._block_tokens, ready_s
 
-    def save(self, chain: Sequence[int], now_s: float) -> None:
-        self._host.put(chain, now_s)
+    def save(self, chain: Sequence[int], now_s: float, one_off_from: int | None) -> None:
+        one_off = () if one_off_from is None else set(chain[one_off_from // self._block_tokens :])
+        self._host.put(chain, now_s, one_off)
         speed = self._tiers.redis_bytes_per_s
         unsaved_bytes = max(self._link.saving_until_s - now_s, 0.0) * speed
         size = self._redis.count_new(chain) * self._block_bytes
         if not unsaved_bytes or unsaved_bytes + size <= self._host_bytes / 2:
             self._link.saving_until_s = max(self._link.saving_until_s, now_s) + size / speed
-            self._redis.put(chain, self._link.saving_until_s)
+            self._redis.put(chain, self._link.saving_until_s, one_off)

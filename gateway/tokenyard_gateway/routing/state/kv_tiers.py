@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from math import exp
 
 from tokenyard_core.engines import TierStats
+from tokenyard_gateway.routing.state.block_hashes import whole_blocks
 from tokenyard_gateway.routing.state.prefix_index import PrefixIndex
+from tokenyard_gateway.routing.state.returns import Returns
 
 _USUAL_BYTES_PER_S = 1e9
 _SPEED_MEMORY_S = 60.0
@@ -26,9 +28,14 @@ class SharedTier:
         [self._view] = self._index.resize(add=1)
         self._view.capacity_bytes = 1 << 62
         self.trust = 1.0
+        self.returns = Returns()
 
-    def note(self, blocks: Sequence[int]) -> None:
+    def note(self, blocks: Sequence[int]) -> int | None:
+        """Of a one-off prompt, returns how many blocks it shares with earlier ones."""
+        known_blocks = whole_blocks(self.matched_bytes(blocks))
+        is_one_off = self.returns.note(blocks, known_blocks)
         self._view.touch(blocks)
+        return known_blocks if is_one_off else None
 
     def matched_bytes(self, blocks: Sequence[int]) -> int:
         matches = self._index.match(blocks)

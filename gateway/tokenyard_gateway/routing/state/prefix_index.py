@@ -99,6 +99,11 @@ class CacheView:
         self._used_bytes += added_bytes
         self.evict()
 
+    def demote(self, blocks: Sequence[int]) -> None:
+        """They will go before all others."""
+        for block in filter(self._modelled.__contains__, blocks):
+            self._modelled.move_to_end(block, last=False)
+
     def extend(self, block: int, size_bytes: int) -> None:
         """Count an answer, which takes cache space too, as part of its prompt's last block."""
         if block in self._modelled:

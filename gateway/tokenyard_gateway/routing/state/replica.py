@@ -58,6 +58,8 @@ class InFlightRequest:
     """Before its prefill can start: for its engine to wake, or KV or an adapter to load."""
     fetch_limit: int | None = None
     """The most tokens that its engine should load from Redis. None is any number."""
+    one_off_from: int | None = None
+    """The token from which its engine should evict it before other prompts."""
     local_tokens: float = 0.0
     hoped_tokens: float = 0.0
     """What Redis should add to the `local_tokens` that the replica is believed to hold."""
@@ -176,11 +178,13 @@ class Replica:
         fading = exp(-since_s / _SHARE_WINDOW_S) if since_s > 0.0 else 1.0
         return self._recent_prefill_s * fading / _SHARE_WINDOW_S
 
-    def remember(self, blocks: Sequence[int]) -> None:
-        """A prompt has been sent here."""
+    def remember(self, blocks: Sequence[int]) -> int | None:
+        """A prompt has been sent here. Returns the first block that is one-off, if any is."""
         self.cache.touch(blocks)
-        if self.link:
-            self.link.shared.note(blocks)
+        first = self.link.shared.note(blocks) if self.link else None
+        if first is not None:
+            self.cache.demote(blocks[first:])
+        return first
 
     def place(self, sent: InFlightRequest, now: float) -> None:
         self.advance(now)
