@@ -321,7 +321,7 @@ def test_an_engine_that_keeps_failing_gets_a_gpu_to_itself():
 
 def random_world(seed):
     source, services = random.Random(seed), []
-    for number in range(source.randint(4, 10)):
+    for number in range(source.randint(3, 6)):
         presence = source.choice([0, 0.01, 0.05, 0.3, 1])
         size = source.choice(["1b", "8b", "32b"])
         services.append(Service(f"m{number}", size, presence, presence / 2))

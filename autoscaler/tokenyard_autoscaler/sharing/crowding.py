@@ -74,7 +74,7 @@ def _crowding(guests: tuple[Guest, ...]) -> float:
     found = chances[:, None] * sets / presence
 
     def mean_of_others(values: Floats, weights: Floats) -> Floats:
-        return (weights @ values - weights * values) / (weights.sum() - weights)
+        return np.asarray((weights @ values - weights * values) / (weights.sum() - weights))
 
     sleep_s = mean_of_others(wake_s, presence * shares)
     drain_s = _DRAIN_IN_REQUESTS * mean_of_others(column("request_s"), presence * shares)

@@ -69,7 +69,7 @@ def run(
     models, classes = models_by_name(loaded), loaded.priority_classes
     standings = {name: standing_of(model, classes) for name, model in models.items()}
     questions = {n: each.question(traffic[n], power_budget_w) for n, each in subjects.items()}
-    sharing = plan_sharing(subjects, questions, loaded.pools)
+    sharing = plan_sharing(subjects, questions, loaded)
     hosts = {name: host for host in sharing.declared for name in host.guests}
     # A host is planned under the name of its first guest.
     asked = {name: each for name, each in questions.items() if name not in hosts}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from tokenyard.commands.measure.model_input import Subject
 from tokenyard_autoscaler import Sharing
 from tokenyard_autoscaler.from_specs import sharing_of
-from tokenyard_core.specs import GPUPool
+from tokenyard_core.manifests import Loaded
+from tokenyard_core.specs import Adapter, GPUPool
 from tokenyard_core.specs.model import GPUSharing
 from tokenyard_core.specs.model_rules import MODEL_RULES
 from tokenyard_lab.planning.fleets import Question
@@ -74,11 +75,14 @@ class SharingPlan:
 
 
 def plan_sharing(
-    subjects: Mapping[str, Subject], questions: Mapping[str, Question], pools: Sequence[GPUPool]
+    subjects: Mapping[str, Subject], questions: Mapping[str, Question], loaded: Loaded
 ) -> SharingPlan:
+    pools = loaded.pools
+    adapted = {(it.metadata.namespace, it.spec.model) for it in loaded.of(Adapter)}
     able = {name: found for name, it in subjects.items() if (found := sharing_for(it, pools))}
     declared = {name: it for name, it in able.items() if subjects[name].model.spec.gpu_sharing}
-    others = {name: it for name, it in able.items() if name not in declared}
+    keys = {name: (it.model.metadata.namespace, it.model.name) for name, it in subjects.items()}
+    others = {n: it for n, it in able.items() if n not in declared and keys[n] not in adapted}
     alone = {
         name: min(it.offering.price_per_hour or 0 for it in questions[name].offerings)
         for name in able
