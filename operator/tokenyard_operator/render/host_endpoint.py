@@ -1,5 +1,6 @@
 """A Model's engine on a host: what is its own in the pod that it would have alone. Pure."""
 
+import contextlib
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -122,8 +123,21 @@ def seated(new: Endpoint, live: Sequence[Endpoint], taken: Collection[int]) -> E
 
 def mounts_of(each: Endpoint) -> set[str]:
     """As in `HostNeeds.mounts`."""
-    paths = [*each.environment_files.values(), *filter(None, [each.fetch_secret])]
-    return {"/".join(path.removeprefix(f"{SECRETS_PATH}/").split("/")[:2]) for path in paths}
+    return set(map(_mount_of, filter(None, [*each.environment_files.values(), each.fetch_secret])))
+
+
+def likely_mounts(model: Model) -> set[str]:
+    """For a Model that has no endpoint yet, as while its source is read."""
+    variables = (each.model_dump() for each in model.spec.engine.env if each.value_from)
+    mounts = set()
+    for variable in (weights.token_variable(model), *variables):
+        with contextlib.suppress(RenderError):
+            mounts.add(_mount_of(_file_of(variable)[0]))
+    return mounts
+
+
+def _mount_of(path: str) -> str:
+    return "/".join(path.removeprefix(f"{SECRETS_PATH}/").split("/")[:2])
 
 
 def _check(model: Model, alone: Object, pool: GPUPool) -> None:

@@ -16,7 +16,7 @@ from tokenyard_autoscaler.observed import Standing
 from tokenyard_autoscaler.sharing.groups import host_bytes
 from tokenyard_core.kube.resources import CONFIG_ANNOTATION, HOST_PODS, Key, Object, Resource
 from tokenyard_core.offerings import unsized_offering
-from tokenyard_core.specs import GPUPool
+from tokenyard_core.specs import GPUPool, Model
 from tokenyard_core.wire.host import Endpoint
 from tokenyard_operator.cluster import kinds
 from tokenyard_operator.cluster.installation import Installation
@@ -210,6 +210,17 @@ class Hosts:
     def _mounts(self, group: str) -> set[str]:
         return {path for guest in self._groups[group] for path in guest.mounts}
 
+    def _spare_mounts(self, member: Model) -> set[str]:
+        """What Models that are yet to come may need, so that they find the pod fit for them."""
+        mounts = {f"secret/{DEFAULT_SOURCE_SECRET}"}
+        group = member.spec.gpu_sharing
+        for (namespace, _), workload in self._workloads.items():
+            model = workload.model.parsed
+            is_near = namespace == member.metadata.namespace
+            if is_near and isinstance(model, Model) and model.spec.gpu_sharing == group:
+                mounts |= host_endpoint.likely_mounts(model)
+        return mounts
+
     def _is_outdated(self, host: LiveHost) -> bool:
         group, pool = host.controller.host.group, host.controller.pool
         if host.pod is None or (guest := self._renderer(group, pool)) is None:
@@ -272,7 +283,7 @@ class Hosts:
         needs = HostNeeds(
             wanted.endpoints,
             self._mounts(wanted.group).union(
-                *map(host_endpoint.mounts_of, wanted.endpoints), [f"secret/{DEFAULT_SOURCE_SECRET}"]
+                *map(host_endpoint.mounts_of, wanted.endpoints), self._spare_mounts(guest.model)
             ),
             host_bytes(offer, guest.sharing.footprints[wanted.pool]),
             sum(it.disk_bytes(wanted.pool) for it in here if wanted.pool in it.sharing.footprints),

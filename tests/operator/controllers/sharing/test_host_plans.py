@@ -260,6 +260,20 @@ def test_with_no_gpu_for_a_new_pod_the_old_one_serves_on_and_the_status_says_wha
     assert {each.reason for each in world.settle(120).values()} == {"Ready"}
 
 
+def test_a_model_whose_source_is_read_late_finds_its_secrets_mounted():
+    world = SharingWorld(maxGPUs=1)
+    world.facts["hf://org/slow"] = None
+    world.guest("a")
+    world.guest("b", source="hf://org/slow", sourceSecret="of-b", engine={"env": [FROM_SECRET]})
+    assert world.settle()["b"].reason == "ReadingSource"
+    before = world.engines()
+
+    world.facts.clear()
+
+    assert world.settle()["b"].reason == "Ready"
+    assert before < world.engines()
+
+
 def test_a_host_waits_for_a_node_for_as_long_as_it_takes():
     world = SharingWorld()
     why = {"type": "PodScheduled", "reason": "Unschedulable", "message": "Insufficient memory"}
