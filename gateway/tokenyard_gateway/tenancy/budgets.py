@@ -19,12 +19,13 @@ from tokenyard_gateway.tenancy.quotas.book import QuotaBook
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.tenancy.usage.rows import StoreError, Used
 
-NEWS_S = 3.0
-"""How long one gateway's usage takes to reach another."""
+NEWS_S = 2.0
+"""How long one gateway's usage takes to reach Redis, at the most."""
+_TREND_S = 60.0
 _CAUTION = 2
 """Open requests may turn out dearer than the usual one."""
 _REFRESH_S = 0.25
-_PAUSE_PER_WORK = 20
+_PAUSE_PER_WORK, _LONGEST_PAUSE_S = 20, 2.0
 _WAIT_S, _POLL_S = 10.0, 0.05
 _MAX_WAITERS = 1024
 
@@ -51,6 +52,8 @@ class Purse:
         self.usual_cost = 0.0
         self._lately: deque[tuple[float, float]] = deque()
         self._lately_sum = 0.0
+        self._marks: deque[tuple[float, float]] = deque(maxlen=2)
+        """When, and what had been spent: the older is a minute or two ago."""
 
     @property
     def spent(self) -> float:
@@ -64,6 +67,13 @@ class Purse:
         under_way = _CAUTION * self.open_requests * self.usual_cost
         unheard = (gateways - 1) * (self._lately_sum + under_way)
         return self.is_known and self.spent + under_way + unheard < self.budget.amount
+
+    def is_close(self, now: float) -> bool:
+        """Whether it may run out within minutes, so that news is worth asking for."""
+        if not self._marks or now - self._marks[-1][0] > _TREND_S:
+            self._marks.append((now, self.spent))
+        left = self.budget.amount - self.spent
+        return left > 0 and (self.waiters > 0 or left < 4 * (self.spent - self._marks[0][1]))
 
     def settle(self, cost: float, now: float) -> None:
         self.open_requests -= 1
@@ -127,24 +137,28 @@ class Budgets:
         purse.open_requests += 1
 
     async def run(self) -> None:
-        has_caught_up = False
+        has_caught_up, replicator = False, self._recorder.replicator
         while True:
             if not self.purses:
                 self._changed.clear()
                 await self._changed.wait()
                 continue
-            today = datetime.now(UTC).date()
-            if not has_caught_up and (replicator := self._recorder.replicator):
+            today, began_at = datetime.now(UTC).date(), time.monotonic()
+            close = [it for it in self.purses.values() if it.is_known and it.is_close(began_at)]
+            if replicator and (close or not has_caught_up):
                 # With Redis down, it goes by its own copy.
                 with contextlib.suppress(StoreError):
-                    await replicator.refresh(today.replace(day=1), today)
-            has_caught_up, began_at = True, time.monotonic()
+                    await replicator.refresh(
+                        today if has_caught_up else today.replace(day=1), today
+                    )
+            has_caught_up = True
             with contextlib.suppress(StoreError):
-                await self._refresh(today)
+                await self._refresh(today, replicator.heard_at if replicator else began_at)
             work_s = time.monotonic() - began_at
-            await asyncio.sleep(min(max(_REFRESH_S, _PAUSE_PER_WORK * work_s), NEWS_S / 3))
+            pause_s = work_s if close else min(_PAUSE_PER_WORK * work_s, _LONGEST_PAUSE_S)
+            await asyncio.sleep(max(_REFRESH_S, pause_s))
 
-    async def _refresh(self, today: date) -> None:
+    async def _refresh(self, today: date, heard_at: float) -> None:
         purses = [(it, it.budget, it.since_refresh) for it in self.purses.values()]
         firsts = {period_of(budget, today)[0] for _, budget, _ in purses}
         totals = {first: await self._recorder.by_tenant(first, today) for first in firsts}
@@ -155,5 +169,4 @@ class Budgets:
             purse.is_known = purse.budget.period == budget.period
             purse.usual_cost = purse.usual_cost or purse.recorded / max(used.requests, 1)
             # Cut off from the others, it never hears, and so keeps to its share of what was left.
-            if not self._book.is_cut_off:
-                purse.take_as_heard(time.monotonic() - NEWS_S)
+            purse.take_as_heard(heard_at - NEWS_S)

@@ -74,17 +74,16 @@ class Directory:
         for key in (presented := presented_keys(headers)):
             if not key:
                 continue
-            digest = hashlib.sha256(key).digest()
-            if found := self._holders.get(digest):
+            if sign_in and (found := sign_in.known.get(key)):
                 return found
-            if sign_in:
-                chosen = headers.get(b"openai-project", b"")
-                if found := sign_in.known.get(digest) or sign_in.known.get(digest + chosen):
-                    return found
-                if token is None and key.count(b".") == 2:
-                    token = key, digest, chosen.decode(errors="replace")
+            if found := self._holders.get(hashlib.sha256(key).digest()):
+                return found
+            if token is None and key.count(b".") == 2:
+                token = key
         if sign_in and token:
-            return sign_in.check(*token)
+            return sign_in.check(
+                token, headers.get(b"openai-project", b"").decode(errors="replace")
+            )
         raise no_such_key(presented)
 
     def named(self, name: str) -> Caller | None:

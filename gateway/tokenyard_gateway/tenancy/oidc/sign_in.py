@@ -11,15 +11,15 @@ from tokenyard_gateway.tenancy.api_keys import Credential, UnverifiedError
 from tokenyard_gateway.tenancy.oidc import tokens
 from tokenyard_gateway.tenancy.oidc.issuers import AskCluster, Issuers
 
-_MAX_REMEMBERED = 50_000
+_MAX_REMEMBERED = 10_000
 
 
 class SignIn:
     """The `Directory` has one if issuers are trusted. It remembers checked tokens."""
 
     def __init__(self, settings: Settings, cluster: AskCluster | None) -> None:
-        self.known: dict[bytes, Credential] = {}
-        """By the token's digest. A change of keys or Tenants empties it."""
+        self.known: dict[bytes | tuple[bytes, str], Credential] = {}
+        """By token, and by `chosen` too where that mattered. New keys or Tenants empty it."""
         self.issuers = Issuers(settings, self.known.clear, cluster)
         self._audience = settings.oidc_audience
         self._tenants: dict[str, dict[str, list[Tenant]]] = {}
@@ -33,8 +33,10 @@ class SignIn:
                 for value in oidc.values:
                     self._tenants[oidc.claim][value].append(tenant)
 
-    def check(self, token: bytes, digest: bytes, chosen: str | None) -> Credential:
+    def check(self, token: bytes, chosen: str) -> Credential:
         """Raises the refusal. `chosen` names one of several Tenants that the token may act for."""
+        if credential := self.known.get((token, chosen)):
+            return credential
         try:
             claims = tokens.verify(token, self.issuers.keys, self._audience, time.time())
         except tokens.UnknownKeyError as unknown:
@@ -61,7 +63,7 @@ class SignIn:
         if len(self.known) >= _MAX_REMEMBERED:
             self.known.clear()
         if len(matches) > 1:
-            self.known[digest + str(chosen).encode()] = credential = matches[str(chosen)]
+            self.known[token, chosen] = credential = matches[chosen]
         else:
-            self.known[digest] = credential = matches.popitem()[1]
+            self.known[token] = credential = matches.popitem()[1]
         return credential

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
+from math import inf
 
 from tokenyard_gateway.tenancy.usage.ledger import Ledger
 from tokenyard_gateway.tenancy.usage.peers import UsagePeers
@@ -43,6 +44,8 @@ class Replicator:
         self._has_unsent_rows = False
         """Kept apart from `_marks`, which a round that is under way would overwrite."""
         self._older_days: list[str] = []
+        self.heard_at = -inf
+        """When it last read today's rows, by the monotonic clock."""
 
     async def send(self, rows: Sequence[Row]) -> None:
         """The gateway's own. Raises StoreError unless they now outlive it."""
@@ -117,13 +120,14 @@ class Replicator:
         held, recent = set(await self._ledger.days()), _kept_days()[:_RECENT_DAYS]
         is_repaired = False
         for day in days:
-            theirs = await self._redis.read(day)
-            if not (theirs or day in held):
-                continue
-            to_take, to_give = await self._ledger.read(day, day, None, partial(_ahead, theirs))
-            await self._ledger.merge(to_take)
-            await self._redis.merge(to_give)
-            is_repaired = is_repaired or (bool(to_give) and day not in recent)
+            asked_at, theirs = time.monotonic(), await self._redis.read(day)
+            if theirs or day in held:
+                to_take, to_give = await self._ledger.read(day, day, None, partial(_ahead, theirs))
+                await self._ledger.merge(to_take)
+                await self._redis.merge(to_give)
+                is_repaired = is_repaired or (bool(to_give) and day not in recent)
+            if day == recent[1]:
+                self.heard_at = max(self.heard_at, asked_at)
         if is_repaired:
             await self._redis.set_mark(_REPAIRED, secrets.token_bytes(8))
 
