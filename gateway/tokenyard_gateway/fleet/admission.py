@@ -85,8 +85,8 @@ class Admission:
         if isinstance(decision, InFlightRequest):
             return decision
         may_be_held = only is None and not request.least_context_tokens
-        if decision is NO_BACKEND and may_be_held and (self.awake_since == inf or request.tier):
-            # Its pod left just as it was placed, and it may wait for another.
+        if decision is NO_BACKEND and self.awake_since == inf and may_be_held:
+            # Its pod left, and the model fell asleep, just as it was placed.
             return await self.admit(request, None)
         raise self._error(decision, request)
 

@@ -174,6 +174,8 @@ class Attempt:
         if connection is None or (self._is_generating and not connection.complete):
             self._is_evicted = True
             if connection:
+                # What is unread could turn it into an answer that cannot be continued.
+                connection.take()
                 connection.close()
 
     def _estimate_output(self) -> int:

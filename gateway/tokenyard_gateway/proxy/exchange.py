@@ -94,6 +94,7 @@ class Exchange:
         self._stream: ClientStream | None = None
         self._whole: EngineReply | None = None
         self._resume_from: Fields | None = None
+        self._kept_tokens, self._advanced_at = 0, to.began_at
 
     async def run(self) -> None:
         model, route, to = self._model, self._route, self._to
@@ -353,9 +354,14 @@ class Exchange:
         """After an eviction. It keeps its place in line, and its weights."""
         model, admission = self._model, self._model.admission
         model.metrics.evictions += 1
-        waited_s = asyncio.get_running_loop().time() - self._to.began_at
+        now = asyncio.get_running_loop().time()
         made_tokens = self._stream.tokens if self._stream else 0
-        route = replace(self._route, waited_s=waited_s, made_tokens=made_tokens)
+        if made_tokens > self._kept_tokens:
+            self._kept_tokens, self._advanced_at = made_tokens, now
+        waited_s, fruitless_s = now - self._to.began_at, now - self._advanced_at
+        route = replace(
+            self._route, waited_s=waited_s, made_tokens=made_tokens, fruitless_s=fruitless_s
+        )
         in_flight = await admission.admit(route, self._to.only_pod)
         weights = model.pods[in_flight.replica.name].backend.weights_identity
         if self._state is State.RESUMING and self._weights and weights not in (self._weights, None):

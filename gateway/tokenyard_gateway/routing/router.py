@@ -379,9 +379,10 @@ class Router:
         matched = self._match(request, now)
         matched.prompt_tokens += request.made_tokens
         replicas = self._candidates.of(matched, exclude, weighs_loads=True)
+        expects_replica = self._queue.wake_timeout_s is not None and only is None
         if self._candidates.fits_none(matched):
             matched = MatchedRequest(replace(request, blocks=(), generates=False), now, 1.0, [])
-        elif may_wait and not exclude and (replicas or only is None):
+        elif may_wait and not exclude and (replicas or expects_replica):
             return self._background.admit(matched, now)
         if not replicas:
             return NO_BACKEND
@@ -439,9 +440,10 @@ class Router:
             self._sessions.note(blocks, matched.request.prompt_bytes)
 
     def _decide_waiting(self, now: float) -> None:
+        if not self._candidates.available and self._queue.wake_timeout_s is None:
+            everyone = self._queue.clear() + self._background.clear()
+            self._decided.update(dict.fromkeys(everyone, NO_BACKEND))
         if self._queue:
-            if not self._candidates.available and self._queue.wake_timeout_s is None:
-                self._decided.update(dict.fromkeys(self._queue.clear(), NO_BACKEND))
             self._carry_out(self._queue.release(now), now)
         if self._background:
             is_wanted = len(self._queue) > len(self._queue.too_long)

@@ -73,6 +73,8 @@ class RoutingRequest:
     tier: ServiceTier = ServiceTier.ONLINE
     made_tokens: int = 0
     """Of its answer, before it was evicted. They are now part of its prompt."""
+    fruitless_s: float = 0.0
+    """For how long its evictions have left it no further on. That counts as waiting."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from tests.support.routers import GPU, prompt, router_for, teach
 from tokenyard_gateway.routing.queues import background
 from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.state.replica import InFlightRequest
-from tokenyard_gateway.routing.types import Refusal, ReplicaInfo, ServiceTier, Share
+from tokenyard_gateway.routing.types import NO_BACKEND, Refusal, ReplicaInfo, ServiceTier, Share
 
 ONLINE, FLEX, BATCH = ServiceTier
 KV_TOKENS = 100_000
@@ -99,6 +99,14 @@ def test_a_prompt_that_online_work_keeps_out_holds_up_nobody():
     router.route(prompt(80_000, tier=FLEX), now)
     small = router.route(prompt(tier=BATCH), now)
     assert [waiting for waiting, _ in router.release(now + 0.01)] == [small]
+
+
+@pytest.mark.parametrize("left", ["", "b"])
+def test_it_does_not_wait_for_replicas_that_will_never_come(left):
+    router, now = taught()
+    waiting = router.route(prompt(tier=BATCH, hosts=frozenset("a")), now)
+    router.set_replicas([ReplicaInfo(name) for name in left])
+    assert router.release(now) == [(waiting, NO_BACKEND)]
 
 
 @pytest.mark.parametrize("seed", range(8))

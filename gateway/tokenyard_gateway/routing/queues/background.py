@@ -14,7 +14,7 @@ from tokenyard_gateway.routing.queues.lines import Line, Lines, Outcomes, Waitin
 from tokenyard_gateway.routing.queues.spare_room import SpareRoom
 from tokenyard_gateway.routing.queues.tenant_accounts import TenantAccounts
 from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
-from tokenyard_gateway.routing.types import Refusal, ServiceTier, Share
+from tokenyard_gateway.routing.types import NO_BACKEND, Refusal, ServiceTier, Share
 
 MAX_BACKGROUND = 4096
 
@@ -66,9 +66,7 @@ class BackgroundQueue:
             self._lines.remove(newest)
             self._pushed_out.append(newest)
         if request.tier is ServiceTier.FLEX:
-            # One that keeps what it has made will end, however often it is evicted.
-            since = now if request.made_tokens else matched.arrived_at
-            self._give_up_at[waiting] = since + self.flex_wait_s
+            self._give_up_at[waiting] = now + self.flex_wait_s - request.fruitless_s
         self._lines.insert(waiting)
         return waiting
 
@@ -77,6 +75,10 @@ class BackgroundQueue:
         self._lines.remove(waiting)
         if waiting in self._pushed_out:
             self._pushed_out.remove(waiting)
+
+    def clear(self) -> list[Waiting]:
+        self._give_up_at.clear()
+        return self._lines.clear()
 
     def release(self, replicas: Sequence[Replica], now: float) -> Outcomes:
         """Lazy, as `Queue.release` is. `replicas` are those that online requests do not await."""
@@ -115,23 +117,24 @@ class BackgroundQueue:
             if not (turn := self._next_of(lines[share], has_room, now)):
                 passed_over.add(share)
                 continue
-            waiting, replica = turn
-            if replica is None:
+            waiting, outcome = turn
+            if outcome is None:
                 self._held_up = share
                 return
-            yield waiting, replica
-            if not room.is_open(replica, now):
-                has_room.remove(replica)
+            yield waiting, outcome
+            if isinstance(outcome, Replica) and not room.is_open(outcome, now):
+                has_room.remove(outcome)
 
     def _next_of(
         self, line: Line, has_room: set[Replica], now: float
-    ) -> tuple[Waiting, Replica | None] | None:
+    ) -> tuple[Waiting, Replica | Refusal | None] | None:
         """The first that online work does not keep out, and where it can start now."""
         room, rng = self.room, self._context.rng
         passed = dict.fromkeys([*line.late[:1], rng.choice(line.late)] if line.late else ())
         for waiting in [*passed, *line.hopeful[:_LOOKS]]:
             matched = waiting.matched
-            replicas = self._candidates(matched, now)
+            if not (replicas := self._candidates(matched, now)):
+                return waiting, NO_BACKEND
             ranked = sorted(replicas, key=lambda it: (it not in has_room, *_cost(matched, it)))
             del ranked[_REPLICAS_COMPARED:]
             for replica in ranked:
