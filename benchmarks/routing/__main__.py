@@ -36,6 +36,8 @@ class Case(NamedTuple):
     """Of its model, fleet and trace."""
     seeds: Sequence[Experiment]
     rivals_may_refuse: bool = True
+    rivals: Sequence[str] = ()
+    """The only baselines to try, if not all."""
 
 
 def row(*cells: object) -> None:
@@ -58,6 +60,7 @@ def rivals_in(case: Case, path: Path | None) -> Iterator[Rival]:
     for ours in case.seeds:
         key = " ".join([*case.names, str(len(ours.trace.requests)), str(ours.scenario.seed)])
         key += "" if case.rivals_may_refuse else " without refusals"
+        key = " ".join([key, *case.rivals])
         lines = path.read_text().splitlines() if path and path.exists() else []
         if kept := dict(map(json.loads, lines)).get(key):
             rival = Rival(*kept)
@@ -65,6 +68,8 @@ def rivals_in(case: Case, path: Path | None) -> Iterator[Rival]:
             rival = best_of(
                 ours, first.finalists, first.rate_per_s * ease(ours) / ease(case.seeds[0])
             )
+        elif case.rivals:
+            rival = best_of(ours, case.rivals, None)._replace(finalists=list(case.rivals))
         else:
             rival = screen_baselines(ours, case.rivals_may_refuse)
         if path and not kept:
@@ -77,7 +82,7 @@ def rivals_in(case: Case, path: Path | None) -> Iterator[Rival]:
 def goodput(cases: Iterator[Case], baselines: Path | None) -> None:
     header(
         *("`slo` /s", "refused", "best baseline", "/s", "refused", "ratio (seeds)", "by tokens"),
-        "tokens in SLO at the baseline's rate: `slo`, baseline",
+        *("tokens in SLO: `slo`, baseline", "slowest first token s: `slo`"),
     )
     for case in cases:
         rivals, rates, ratios = list(rivals_in(case, baselines)), [], []
@@ -85,7 +90,6 @@ def goodput(cases: Iterator[Case], baselines: Path | None) -> None:
             rates.append(ours.goodput(rival.rate_per_s * (ratios[-1] if ratios else 1.06)))
             ratios.append(rates[-1] / rival.rate_per_s)
         best = [ours.at(rate) for ours, rate in zip(case.seeds, rates, strict=True)]
-        level = [ours.at(it.rate_per_s) for ours, it in zip(case.seeds, rivals, strict=True)]
         by_tokens = geometric_mean(
             ours.tokens_within_slo_per_s / rival.tokens_per_s
             for ours, rival in zip(best, rivals, strict=True)
@@ -97,7 +101,8 @@ def goodput(cases: Iterator[Case], baselines: Path | None) -> None:
             f"{mean(it.refused_share for it in rivals):.1%}",
             f"**{geometric_mean(ratios):.2f}** ({min(ratios):.2f}-{max(ratios):.2f})",
             f"{by_tokens:.2f}",
-            ", ".join(f"{mean(it.token_attainment for it in of):.0%}" for of in (level, rivals)),
+            ", ".join(f"{mean(it.token_attainment for it in of):.0%}" for of in (best, rivals)),
+            round(max(it.slowest_ttft_s for it in best)),
         )
 
 
@@ -116,7 +121,7 @@ def lengths(cases: Iterator[Case], baselines: Path | None) -> None:
 
 def gateways(cases: Iterator[Case], _: Path | None) -> None:
     header("one gateway /s (refused)", "four, sharing", "four, without Redis")
-    for names, (one, *_), _ in cases:
+    for names, (one, *_), *_ in cases:
         rate, cells = None, []
         for each in one, one.but(gateways=4), one.but(gateways=4, sharing=False):
             rate = each.goodput(rate)
@@ -127,7 +132,7 @@ def gateways(cases: Iterator[Case], _: Path | None) -> None:
 def overload(cases: Iterator[Case], _: Path | None) -> None:
     loads = (1.0, 1.5, 2.0, 3.0)
     header(*(f"{load:g}x" for load in loads), "`llm-d-latency+shed` at 2x", "`sglang` at 2x")
-    for names, (ours, *_), _ in cases:
+    for names, (ours, *_), *_ in cases:
         rate = ours.goodput()
         runs = [ours.at(rate * load) for load in loads]
         runs += [ours.but(policy=name).at(rate * 2) for name in ("llm-d-latency+shed", "sglang")]
@@ -181,6 +186,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--baselines", type=Path, help="keeps their results between runs")
     parser.add_argument("--no-refusals", action="store_true", help="no baseline may refuse")
+    parser.add_argument("--rivals", nargs="+", default=[], help="only these, such as sglang+cap")
     options = parser.parse_args()
 
     if options.table == "speed":
@@ -196,7 +202,7 @@ def main() -> None:
             loaded = {n: seeded_trace(sources[name], options.requests, n) for n in options.seeds}
             for model, fleet in product(options.models, options.fleets):
                 seeds = [Experiment(loaded[n], scenario_for(model, fleet, n)) for n in loaded]
-                yield Case((model, fleet, name), seeds, not options.no_refusals)
+                yield Case((model, fleet, name), seeds, not options.no_refusals, options.rivals)
 
     gc.disable()  # Each run collects once instead, which is faster.
     tables[options.table](cases(), options.baselines)

@@ -93,6 +93,8 @@ class Summary:
     ttft_s: Percentiles | None
     """Of the requests that were answered, like the next two."""
     tpot_s: Percentiles | None
+    slowest_ttft_s: float
+    """Shows a backlog that too few requests stand in to move a percentile."""
     cache_hit_share: float | None
     """Of prompt tokens. None if the endpoint never reported any."""
     backends: Mapping[str, int]
@@ -123,6 +125,7 @@ def summarize(outcomes: Sequence[Outcome], slo: SLO) -> Summary:
         tokens_within_slo_per_s=sum(met) / span_s if span_s else None,
         ttft_s=Percentiles.of(one.ttft_s for one in answered),
         tpot_s=Percentiles.of(one.tpot_s for one in answered),
+        slowest_ttft_s=max((one.ttft_s or 0.0 for one in answered), default=0.0),
         cache_hit_share=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
         backends=dict(sorted(Counter(one.backend for one in outcomes if one.backend).items())),
         errors=dict(Counter(one.error for one in outcomes if one.error).most_common()),
