@@ -162,3 +162,10 @@ def test_bad_options_say_what_to_do(arguments, advice):
     result = simulate(*arguments)
     assert result.exit_code == 2
     assert advice in result.stderr
+
+
+def test_gateways_that_share_nothing_keep_a_session_on_one_replica():
+    trace = traces.load("agents", 500).at_rate(8)
+    fleet = Scenario(parse_fleet("4xH100"), SLO())
+    one, blind = (summary(trace, fleet, gateways=n, sharing=False) for n in (1, 4))
+    assert blind.cache_hit_share > one.cache_hit_share - 0.12

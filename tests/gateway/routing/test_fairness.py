@@ -171,3 +171,19 @@ def test_the_low_priority_is_shed_and_the_high_is_not():
         "high": {"ok"},
         "low": {"ok", "shed"},
     }
+
+
+def test_a_quiet_tenants_long_prompts_get_past_a_flood():
+    senders = {QUIET: Sender("agents", 0.5), NOISY: Sender("shared-prompt", 12)}
+    long = [it for it in together(senders, ONE_GPU, 90)["quiet"] if it.prompt_tokens > 15_000]
+    assert len(long) > 5
+    assert not any(it.was_refused for it in long)
+
+
+def test_tenants_that_the_fleet_keeps_up_with_are_served_as_well_as_one():
+    senders = {QUIET: Sender("agents", 0.7), NOISY: Sender("agents", 0.7)}
+    apart, as_one = (
+        attainment([it for of in together(senders, ONE_GPU, told_apart=told).values() for it in of])
+        for told in (True, False)
+    )
+    assert apart > as_one - 3

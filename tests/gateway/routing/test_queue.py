@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tests.support.routers import CPU, GPU, in_flight, prompt, router_for, teach
+from tests.support.routers import CPU, GPU, in_flight, prompt, router_for, serve, teach
 from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.queues.queue import MAX_WAITING
 from tokenyard_gateway.routing.state.replica import InFlightRequest
@@ -239,3 +239,26 @@ def test_whatever_happens_each_waiting_request_leaves_exactly_once(seed):
             del waiting[released]
         assert router.waiting + router.held == len(waiting)
     assert {released for released, _ in router.release(now + 400)} == set(waiting)
+
+
+def behind_young_streams():
+    router = router_for("a")
+    now = teach(router, {"a": GPU})
+    for _ in range(12):
+        now = serve(router, "a", GPU, 1000, 8, now + 0.1)
+    for _ in range(4):
+        router.first_token(router.route(prompt(), now, may_wait=False), now)
+    return router, now
+
+
+def test_a_prefill_with_time_to_spare_lets_young_streams_get_ahead_first():
+    router, now = behind_young_streams()
+    assert isinstance(router.route(prompt(30_000), now), Waiting)
+    [(_, sent)] = release_for(router, now, 2)
+    assert sent.placed_at + sent.predicted_ttft_s < now + 2
+
+
+def test_a_prefill_that_harms_nobody_or_has_no_time_to_spare_is_not_paced():
+    for request in prompt(100), prompt(30_000, waited_s=0.9):
+        router, now = behind_young_streams()
+        assert isinstance(router.route(request, now), InFlightRequest)

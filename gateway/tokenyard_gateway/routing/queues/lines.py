@@ -21,6 +21,8 @@ class Waiting:
     sheddable: bool = True
     """False if even an idle replica would miss, so that a retry would not help."""
     counted_late: bool = False
+    is_quiet: bool = False
+    """Its tenant is no cause of an overload, so it is refused only if its patience runs out."""
     was_held: bool = False
     """It has waited for a replica to start."""
 

@@ -178,6 +178,10 @@ class Queue:
     def _guards_targets(self) -> bool:
         return self._calibration.learned and self.policy.queues and self._context.has_target
 
+    def _keeps_up(self) -> bool:
+        """The fleet is meeting its SLO, so no tenant is short of its share."""
+        return self._guards_targets() and self._overload.is_within(self._context.sizes.budget)
+
     def _admit(
         self,
         matched: MatchedRequest,
@@ -201,6 +205,7 @@ class Queue:
             elif replica := self._spare_room(matched, share, replicas, now):
                 return replica
         waiting = waiting or Waiting(matched, share)
+        waiting.is_quiet = competing and self._accounts.is_quiet(share, now)
         waiting.sheddable = self._room.slo.within_reach(matched, replicas)
         if forecast and not waiting.sheddable:
             if self._lines.waiting >= MAX_WAITING or not self._room.targets_in_reach(now):
@@ -222,6 +227,8 @@ class Queue:
         precedence = self._accounts.precedence(share, now)
         if precedence and self._accounts.is_quiet(share, now):
             replica = self._room.to_take(matched, replicas, now)
+        elif self._keeps_up():
+            replica = self._room.to_share(matched, replicas, now, precedence)
         else:
             replica = self._room.to_spare(matched, replicas, now, precedence)
         if replica and not self.policy.weighs_loads:
@@ -254,6 +261,8 @@ class Queue:
             if self._accounts.gives_way(share, now):
                 return
             if not (outcome := next(outcomes, None)):
+                if self._keeps_up() and self._accounts.is_lowest(share, now):
+                    continue
                 # Letting others' smaller requests by would take the room that it waits for.
                 self._held_up = share
                 return

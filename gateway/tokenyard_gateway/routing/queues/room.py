@@ -70,6 +70,17 @@ class Room:
         # Waiting for a replica that is already idle would gain nothing.
         return forecast, not forecast.replica.requests
 
+    def to_share(
+        self, matched: MatchedRequest, replicas: Sequence[Replica], now: float, precedence: int
+    ) -> Replica | None:
+        """While the fleet keeps up. As for a tenant alone, but no engine's line may grow long."""
+        forecast, has_room = self.alone(matched, replicas, now, is_late=False)
+        if forecast.own_miss >= 1.0:
+            matched.paced_until = now + _PACE_DEADLINES * self._context.deadline_s
+            return self.to_spare(matched, replicas, now, precedence)
+        within_s = _SPARE_START_DEADLINES * self._context.deadline_s * (1 + precedence / 2)
+        return forecast.replica if has_room and forecast.replica.backlog_s(now) < within_s else None
+
     def to_take(
         self, matched: MatchedRequest, replicas: Sequence[Replica], now: float
     ) -> Replica | None:

@@ -59,7 +59,7 @@ class Shedding:
     def on_turn(self, waiting: Waiting, now: float, competing: bool) -> Refusal | None:
         """In overload, a tenant starts no session while a turn of another of its own waits."""
         matched = waiting.matched
-        if competing and self._overload.active and not matched.is_follow_up:
+        if competing and self._overload.active and not (matched.is_follow_up or waiting.is_quiet):
             line = self._lines.by_share[waiting.share]
             if any(each.matched.is_follow_up for each in line.late + line.hopeful):
                 return self.refuse(matched, now)
@@ -71,14 +71,14 @@ class Shedding:
         self._overload.late += not waiting.counted_late
         waiting.counted_late = True
         if self._overload.active and competing:
-            return self.refuse(waiting.matched, now)
+            return None if waiting.is_quiet else self.refuse(waiting.matched, now)
         if self._overload.active and self._is_surplus(waiting):
             return self._thin_out(waiting.matched, now)
         return None
 
     def sheds_expired(self, waiting: Waiting, competing: bool) -> bool:
         """Among competing tenants nothing is spared, or huge prompts would get round the order."""
-        if competing and self._overload.many_are_late():
+        if competing and self._overload.many_are_late(self._context.sizes.budget):
             self._overload.active = True
             return True
         if waiting.sheddable and self._overload.far_too_many_are_late(self._context.sizes.budget):

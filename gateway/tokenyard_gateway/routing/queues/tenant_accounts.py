@@ -143,15 +143,21 @@ class TenantAccounts:
         """One for being well behind an equal, and one for a lower priority being served too."""
         leader = self._leaders.get(share.order)
         is_behind = leader and self.rank(share, now)[1] < _WELL_BEHIND * leader.add(0.0, now)
-        return bool(is_behind) + any(
+        return bool(is_behind) + (not self.is_lowest(share, now))
+
+    def is_lowest(self, share: Share, now: float) -> bool:
+        """No lower priority has lately been served."""
+        return not any(
             order > share.order and now - served_at < _LONG_S
             for order, served_at in self._served_at.items()
         )
 
     def is_quiet(self, share: Share, now: float) -> bool:
-        """It has been served far less than an equal, so it is not what fills the fleet."""
-        leader = self._leaders.get(share.order)
-        return leader is not None and self.rank(share, now)[1] < _QUIET * leader.add(0.0, now)
+        """It asks for far less than an equal is served, so it is not what fills the fleet."""
+        rates = self._rates_of(share, now)
+        leader = self._leaders.get(share.order, rates)
+        leader.add(0.0, now)
+        return max(rates.add(0.0, now), rates.usually_offered) < _QUIET * leader.long
 
     def _charge(self, share: Share, tokens: float, now: float) -> None:
         rates, order = self._rates_of(share, now), share.order

@@ -1,11 +1,13 @@
 """Tells a fleet that is overloaded from one that has met a burst or a few awkward requests."""
 
-from math import exp
+from math import exp, inf
 from typing import NamedTuple
 
 _LATE_SHARE = 0.05
 _LATE_COUNT = 5
 _UPDATE_EVERY_S = 0.25
+_LULL_S = 30.0
+"""A flood that has been shut out for less than this has not ended."""
 _MAX_STEP = 100_000
 
 
@@ -24,6 +26,7 @@ class Overload:
         self.active = False
         self.arrivals = self.late = 0
         self._counted = Tally()
+        self._active_at = -inf
         self._recent_arrivals = self._recent_late = self._updated_at = 0.0
 
     def tally(self) -> Tally:
@@ -34,8 +37,14 @@ class Overload:
             self.update(window_s, now)
         self.arrivals += 1
 
-    def many_are_late(self) -> bool:
-        return self._recent_late > max(_LATE_SHARE * self._recent_arrivals, _LATE_COUNT)
+    def many_are_late(self, budget: float = 0.0) -> bool:
+        share = budget if budget > _LATE_SHARE else _LATE_SHARE
+        return self._recent_late > max(share * self._recent_arrivals, _LATE_COUNT)
+
+    def is_within(self, budget: float) -> bool:
+        """No more are late than a fleet shows that was sized to miss `budget` of its requests."""
+        is_lull = self._updated_at < self._active_at + _LULL_S
+        return not (self.active or is_lull or self.many_are_late(budget))
 
     def far_too_many_are_late(self, budget: float) -> bool:
         """Well over what a fleet shows that was sized to miss `budget` of its requests. Refusals
@@ -49,6 +58,8 @@ class Overload:
         self._recent_arrivals *= kept
         self._recent_late *= kept
         self._updated_at = now
+        if self.active:
+            self._active_at = now
         before, self._counted = self._counted, self.tally()
         self.include(before, self._counted)
 
