@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -42,8 +42,8 @@ async def serve(
             cleanup.push_async_callback(asyncio.to_thread, tracing.close)
         cleanup.push_async_callback(gateway.catalogue.close)
         collector = partial(keep_collections_short, lambda: not gateway.site.answering)
-        jobs = [collector, gateway.gate.run, gateway.recorder.run]
-        jobs += [gateway.bill.run, gateway.budgets.run]
+        jobs: list[Callable[[], Coroutine[None, None, None]]] = [collector, gateway.gate.run]
+        jobs += [gateway.recorder.run, gateway.bill.run, gateway.budgets.run]
         for background in jobs + ([gateway.sign_in.issuers.run] if gateway.sign_in else []):
             cleanup.push_async_callback(_cancel, asyncio.create_task(background()))
         batches = asyncio.create_task(gateway.batches.run() if gateway.batches else stop.wait())

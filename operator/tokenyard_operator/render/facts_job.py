@@ -82,8 +82,7 @@ def _container(model: Model, engine: Object) -> Object:
     arguments = ["facts", model.spec.source, f"--volumes={weights.VOLUMES_PATH}"]
     arguments += [f"--output={_REPORT}", *["--one-file"] * model.engine.reads_one_file]
     container = own_image.container(weights.FETCH_CONTAINER, arguments, [])
-    init = engine.get("initContainers", ())
-    download: Object = next((it for it in init if it["name"] == weights.FETCH_CONTAINER), {})
+    download = weights.fetch_container(engine)
     inherited = ("env", "envFrom", "volumeMounts", "securityContext")
     container |= {field: download[field] for field in inherited if field in download}
     pod_user.keep_off_root(container, engine)

@@ -20,7 +20,7 @@ _IDLE = {"cpu": "100m", "memory": "128Mi"}
 def disk_bytes(template: Object, facts: ModelFacts) -> int:
     """What a keeper for these engine pods requests of its node. Nothing if they share a cache."""
     volumes = {each["name"]: each for each in template["spec"]["volumes"]}
-    mounts = _fetch(template["spec"])["volumeMounts"]
+    mounts = weights.fetch_container(template["spec"])["volumeMounts"]
     cache = next(each["name"] for each in mounts if each["mountPath"] == weights.CACHE_PATH)
     return host_resources.disk_gib(facts) * 2**30 if "emptyDir" in volumes[cache] else 0
 
@@ -54,12 +54,8 @@ def daemon_set(
     return objects.owned(owner, ("apps/v1", "DaemonSet"), name, spec, selected)
 
 
-def _fetch(pod: Object) -> Object:
-    return next(it for it in pod["initContainers"] if it["name"] == weights.FETCH_CONTAINER)
-
-
 def _pod(engine: Object, disk: int, host: str) -> Object:
-    fetch = _fetch(engine)
+    fetch = weights.fetch_container(engine)
     # Compiled kernels go by the engine's arguments, which must not cost a new download.
     arguments = [it for it in fetch["args"] if not it.startswith(("--compile-cache=", "--peer="))]
     resources = own_image.resources()

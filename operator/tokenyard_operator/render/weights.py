@@ -144,7 +144,7 @@ def keeper_service(model: Model) -> str:
 def use_keeper(template: Object, model: Model, commit: str | None) -> None:
     """Once `podTemplate` is merged. The pod is the same whether or not a keeper runs just now."""
     pod = template["spec"]
-    fetch = next((it for it in pod.get("initContainers", ()) if it["name"] == FETCH_CONTAINER), {})
+    fetch = fetch_container(pod)
     # A keeper elsewhere would take the one node that such a claim can be mounted on.
     is_bound = NODE_BOUND_ANNOTATION in template["metadata"]["annotations"]
     is_ours = f"--commit={commit}" in fetch.get("args", ())
@@ -160,8 +160,13 @@ def use_keeper(template: Object, model: Model, commit: str | None) -> None:
 
 def has_keeper(pod: Object) -> bool:
     """Whether this pod's spec would copy from one."""
-    fetches = (it for it in pod.get("initContainers", ()) if it["name"] == FETCH_CONTAINER)
-    return any(word.startswith("--peer=") for each in fetches for word in each.get("args", ()))
+    return any(word.startswith("--peer=") for word in fetch_container(pod).get("args", ()))
+
+
+def fetch_container(pod: Object) -> Object:
+    """Empty if this pod's spec downloads nothing."""
+    found: list[Object] = pod.get("initContainers", [])
+    return next((each for each in found if each["name"] == FETCH_CONTAINER), {})
 
 
 def share_engine_settings(pod: Object) -> None:
