@@ -2,9 +2,9 @@
 
     python -m tools.isolation .venv/bin/python -m benchmarks.gateway.batch_memory
 
-A new gateway takes a file of 200 MB, runs it and serves its results. Its engine holds each request
-for a while, so that as many are open as the gateway allows, and answers with as much as it was
-sent, so that the results are as large as the input.
+A new gateway takes a file of 200 MB, runs it and serves its results. Its engines hold each request
+for a while, so that the gateway has as many open as it allows, running or waiting. They answer
+with as much as they were sent, so that the results are as large as the input.
 """
 
 import asyncio

@@ -9,7 +9,7 @@ from tests.support.file_servers import Minio
 from tests.support.gateways import GatewayProcess
 from tools.waiting import await_until
 
-REQUESTS = 16
+REQUESTS, ANSWER_TOKENS = 20, 24
 
 
 async def test_every_request_is_answered_and_billed_once(start_vllm, redis_server, tmp_path):
@@ -26,20 +26,24 @@ async def test_every_request_is_answered_and_billed_once(start_vllm, redis_serve
             gateways.append(running.enter_context(gateway))
             clients.append(await running.enter_async_context(client_of(gateway)))
         (first, second), (maker, client) = gateways, clients
-        options = {"model": "smol", "max_tokens": 16, "ignore_eos": True, "temperature": 0}
+        options = {
+            "model": "smol",
+            "max_tokens": ANSWER_TOKENS,
+            "ignore_eos": True,
+            "temperature": 0,
+        }
         lines = [line(f"r{n}", f"Count up from {n}.", **options) for n in range(REQUESTS)]
 
         batch = await submit(maker, lines)
         await reaches(client, batch, lambda it: it.request_counts.completed, timeout_s=300)
         first.kill()
-        await await_until(lambda: second.metric("backend_in_flight_requests"), timeout_s=120)
-        busiest = max(
-            servers,
-            key=lambda it: second.metric(
-                "backend_in_flight_requests", backend=it.url.removeprefix("http://")
-            ),
-        )
-        busiest.kill()
+        await await_until(lambda: second.metric("batch_requests_total"), timeout_s=300)
+
+        def is_busy(server):
+            backend = server.url.removeprefix("http://")
+            return second.metric("engine_running_requests", backend=backend)
+
+        (await await_until(lambda: next(filter(is_busy, servers), None))).kill()
         batch = await ended(client, batch, timeout_s=600)
 
         output, errors = await results(client, batch)
@@ -49,7 +53,7 @@ async def test_every_request_is_answered_and_billed_once(start_vllm, redis_serve
         assert second.metric("ejections_total")
         bodies = [it["response"]["body"] for it in output.values()]
         usages = [ChatCompletion.model_validate(it, strict=True).usage for it in bodies]
-        assert {it.completion_tokens for it in usages} == {16}
-        tokens = sum(it.prompt_tokens for it in usages), 16 * REQUESTS
+        assert {it.completion_tokens for it in usages} == {ANSWER_TOKENS}
+        tokens = sum(it.prompt_tokens for it in usages), ANSWER_TOKENS * REQUESTS
         assert (batch.usage.input_tokens, batch.usage.output_tokens) == tokens
         assert await usage_of(second) == {("(none)", "smol"): (REQUESTS, *tokens)}
