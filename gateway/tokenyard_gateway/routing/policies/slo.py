@@ -30,7 +30,7 @@ from tokenyard_gateway.routing.policies.load_costs import adapter_wait_s, fetch
 from tokenyard_gateway.routing.policies.session import Session
 from tokenyard_gateway.routing.state.replica import Replica, steps_to_first_token
 
-# The weights are ratios, and were chosen once over five workloads on equal and mixed fleets.
+# The weights are ratios, and the same for every workload and fleet.
 _MISSES_PER_BUDGET = 0.35
 """Adding a typical request's whole latency allowance costs this many misses."""
 _OWN_DECODE_WEIGHT = 0.25
