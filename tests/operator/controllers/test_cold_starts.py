@@ -178,7 +178,7 @@ def test_under_baseline_the_scheduler_puts_a_replica_beside_its_keeper(
 ):
     kube.kubectl("label", "ns", admin.namespace, "pod-security.kubernetes.io/enforce=baseline")
     for number in range(4):
-        kubelet.add_node(f"node-{number}", 8)
+        kubelet.add_node(name := f"node-{number}", 8, {"kubernetes.io/hostname": name})
     admin.create_pool("p", accelerator="H100")
     kubeconfig = installed(kube).service_account_kubeconfig(NAMESPACE, "tokenyard-operator")
 
