@@ -1,6 +1,7 @@
 """The Files API, through the official client."""
 
 import asyncio
+import os
 import random
 import time
 
@@ -19,7 +20,8 @@ FORM = b'--b\r\ncontent-disposition: form-data; name="file"; filename="a"\r\n\r\
 
 
 def stored(tmp_path, folder=""):
-    return [it for it in (tmp_path / "files/v1" / folder).rglob("*") if it.is_file()]
+    """`os.walk` passes over a folder that is deleted meanwhile."""
+    return [name for _, _, names in os.walk(tmp_path / "files/v1" / folder) for name in names]
 
 
 async def begin_upload(gateway, length):

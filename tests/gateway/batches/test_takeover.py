@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 
 import openai
 import pytest
@@ -89,7 +90,7 @@ async def test_whichever_write_goes_wrong_each_request_counts_once(
 
     async def is_at_rest():
         fault.thaw()
-        is_open = any((tmp_path / "files/v1/open").glob("*"))
+        is_open = any(names for _, _, names in os.walk(tmp_path / "files/v1/open"))
         return not (is_open or await faulty.metric("open_batches"))
 
     for number in itertools.count(1):
