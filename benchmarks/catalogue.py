@@ -52,7 +52,7 @@ BENCHMARKS = [
     Benchmark(
         "autoscaling-models", 3, "benchmarks.autoscaling.shapes many CONFIGS --check --requests 400"
     ),
-    Benchmark("autoscaling-sharing", 30, "benchmarks.autoscaling.sharing"),
+    Benchmark("autoscaling-sharing", 5, "benchmarks.autoscaling.sharing"),
     Benchmark("autoscaling-solver", 1, "benchmarks.autoscaling.solver"),
     Benchmark("cache-store", 1, "benchmarks.kv_cache.store", "peers test-real"),
     Benchmark("cache-tiers", 10, "benchmarks.kv_cache.tiers coding MOONCAKE"),

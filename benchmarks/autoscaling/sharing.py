@@ -144,7 +144,7 @@ def row(way: str, seed: int, options: argparse.Namespace) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ways", nargs="+", default=["shared", "ideal-zero", "zero=600", "each"])
+    parser.add_argument("--ways", nargs="+", default=["shared", "ideal-zero"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--hours", type=float, default=1.0)
     parser.add_argument("--rate", type=float, default=5.0, help="Requests a second, in all.")
