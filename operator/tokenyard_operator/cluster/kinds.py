@@ -34,6 +34,8 @@ EVICTION_ANNOTATION = "tokenyard.dev/eviction"
 """On such a group, if a kubelet was the cause: what it said."""
 HOST_GROUP_ANNOTATION, HOST_NAME_ANNOTATION = "tokenyard.dev/host-group", "tokenyard.dev/host-name"
 """On a host pod: what `step` knows it by."""
+NO_CACHE_PATH_ANNOTATION = "tokenyard.dev/cache-path-refused"
+"""On a host pod whose namespace refused its pool's `cachePath`. Later Models learn it from this."""
 
 _OURS = "app.kubernetes.io/managed-by=tokenyard"
 STATEFUL_SETS = Resource("apps", "v1", "statefulsets", label_selector=_OURS)

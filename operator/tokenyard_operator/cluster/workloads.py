@@ -108,14 +108,17 @@ class ReplicaSet(Deployment):
 
     created_at: float
     host: HostMarks
+    was_cache_path_refused: bool
 
     @classmethod
     def read(cls, obj: Object) -> Self:
-        alike = Deployment.read(obj)
+        alike, template = Deployment.read(obj), obj["spec"]["template"]
+        annotations = template["metadata"].get("annotations", {})
         return cls(
             **{each.name: getattr(alike, each.name) for each in fields(Deployment)},
             created_at=unix_time(obj["metadata"]["creationTimestamp"]),
-            host=HostMarks.read(obj["spec"]["template"]),
+            host=HostMarks.read(template),
+            was_cache_path_refused=kinds.NO_CACHE_PATH_ANNOTATION in annotations,
         )
 
 

@@ -52,6 +52,7 @@ class HostNeeds:
     """Each is `secret/NAME` or `configMap/NAME`, and so is its path under `SECRETS_PATH`."""
     memory_bytes: float
     disk_bytes: float
+    is_cache_path_refused: bool
 
 
 def group_key(model: Model) -> str:
@@ -108,6 +109,8 @@ def replica_set(
     labels[resources.HOST_LABEL] = name = replica_set_name(group, key, host)
     annotations[kinds.HOST_NAME_ANNOTATION] = host
     annotations[CONFIG_ANNOTATION] = config_text(needs.endpoints)
+    if needs.is_cache_path_refused:
+        annotations[kinds.NO_CACHE_PATH_ANNOTATION] = "true"
     pod = made["spec"]
     _mount(pod, needs.mounts)
     if model.engine.needs_gpu:

@@ -204,7 +204,8 @@ def workloads_of(cluster: Cluster) -> Iterator[list[Workload]]:
         decode, prefill = (roles[*model.key, is_prefill] for is_prefill in (False, True))
         record = RolloutRecord.read(model, _adapter_needs(decode))
         controllers = *decode.deployments, *prefill.deployments, *decode.hosts
-        if any(it.is_cache_path_refused for it in controllers):
+        was_refused = any(it.was_cache_path_refused for it in decode.hosts)
+        if was_refused or any(it.is_cache_path_refused for it in controllers):
             record = replace(record, is_cache_path_refused=True)
         record = _with_refusal(record, [decode, prefill])
         decode.rollout = prefill.rollout = record

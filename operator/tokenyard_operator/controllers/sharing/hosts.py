@@ -287,6 +287,7 @@ class Hosts:
             ),
             host_bytes(offer, guest.sharing.footprints[wanted.pool]),
             sum(it.disk_bytes(wanted.pool) for it in here if wanted.pool in it.sharing.footprints),
+            guest.pool(wanted.pool).spec.cache_path != self._pools[wanted.pool].spec.cache_path,
         )
         owners = [self._workloads[each].model.raw for each in models]
         template = own_image.filled_in(guest.template(wanted.pool), installation.image or "")

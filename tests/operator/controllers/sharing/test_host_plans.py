@@ -1,5 +1,6 @@
 """The operator's plans for Models that share GPUs, in a cluster in memory."""
 
+import contextlib
 from datetime import timedelta
 from itertools import count
 
@@ -24,6 +25,7 @@ class SharingWorld(BusyWorld):
         self.pool("h100", accelerator="H100", pricePerHour=4, **pool)
         self.objects, self.host_pods, self.started_at, self.may_stop = {}, {}, {}, set()
         self.pod_status, self.classes = READY, []
+        self._skipped = timedelta()
         self._names, self._available = count(), set()
 
     def guest(self, name, **spec):
@@ -46,6 +48,13 @@ class SharingWorld(BusyWorld):
     def settle(self, seconds=40):
         return self.run(seconds)[-1]
 
+    @contextlib.contextmanager
+    def hurrying(self):
+        """Each tick then lasts five times as long."""
+        self._skipped = timedelta(seconds=4 * TICK_S)
+        yield
+        self._skipped = timedelta()
+
     def step(self, **known):
         states = {
             pod.uid: HostState(0, {it.name: self._state(pod, it) for it in pod.host.endpoints})
@@ -60,6 +69,7 @@ class SharingWorld(BusyWorld):
         available |= {pod.model for pod in self.cluster.pods.items.values() if pod.is_ready}
         assert self._available - available <= self.may_stop
         self._available = available
+        self.now += self._skipped
         return plans
 
     def _state(self, pod, endpoint):
@@ -212,7 +222,9 @@ def test_a_busy_model_moves_to_replicas_of_its_own_and_back(world):
     assert world.engines() == neighbour
 
     world.rates["a"] = [0]
-    plan = world.settle(900)["a"]
+    with world.hurrying():
+        world.settle(200)
+    plan = world.settle()["a"]
     assert (plan.reason, len(plan.status["places"]), world.pods("h100")) == ("Ready", 1, [])
     assert neighbour < world.engines()
 

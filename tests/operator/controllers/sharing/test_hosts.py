@@ -63,6 +63,8 @@ def test_a_host_passes_baseline_takes_models_as_it_runs_and_goes_with_the_last(
 
     admin.delete(MODELS, "a")
     wait_until(lambda: [it.model for it in endpoints_in(live_pods()[0])] == ["b"], "a to leave")
+    assert [it["metadata"]["name"] for it in live_pods()] == [name]
+    assert len(admin.items(REPLICA_SETS)) == 1, "b knows too that cachePath was refused"
     admin.delete(HOST_PODS, name)
     (successor,) = wait_until(live_pods, "the pod's successor")
     assert [each.model for each in endpoints_in(successor)] == ["b"]
