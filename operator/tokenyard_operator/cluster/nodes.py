@@ -40,6 +40,7 @@ class NodeHardware:
     """It is ready, and neither cordoned nor quarantined."""
     has_notice: bool = False
     """Were it a spot node, it would be about to go."""
+    taints: tuple[Object, ...] = ()
 
     @classmethod
     def read(cls, obj: Object) -> Self | None:
@@ -61,6 +62,7 @@ class NodeHardware:
             amounts_of(obj.get("status", {}).get("allocatable", capacity)),
             takes_pods=is_open and not has_notice and QUARANTINE_LABEL not in labels,
             has_notice=has_notice or not is_open,
+            taints=tuple(obj.get("spec", {}).get("taints") or ()),
         )
 
     @property

@@ -10,11 +10,14 @@ from tokenyard_core.kube.resources import Object, engine_container
 from tokenyard_core.specs import Model
 from tokenyard_operator.cluster.drift import digest
 from tokenyard_operator.cluster.kinds import KEEPER_LABEL, KEY_DIGEST_ANNOTATION
+from tokenyard_operator.cluster.nodes import NodeHardware
 from tokenyard_operator.render import facts_job, host_resources, objects, own_image, weights
 
 IMAGE_CONTAINER = "image"
 _INHERITED = (*facts_job.INHERITED, "tolerations", "imagePullSecrets")
 _IDLE = {"cpu": "100m", "memory": "128Mi"}
+_HOSTNAME = "kubernetes.io/hostname"
+_KEEP_NODE = ("karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/safe-to-evict")
 
 
 def disk_bytes(template: Object, facts: ModelFacts) -> int:
@@ -31,14 +34,24 @@ def service(owner: Object, model: Model) -> Object:
 
 
 def daemon_set(
-    owner: Object, model: Model, template: Object, disk: int, node: str, image: str, host: str
+    owner: Object,
+    model: Model,
+    template: Object,
+    disk: int,
+    node: NodeHardware,
+    image: str,
+    host: str,
 ) -> Object:
     """`template` is that of the engine pods. Another pod or node gives another name."""
     pod = _pod(template["spec"], disk, host)
-    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_node]}}
     pod["affinity"] = {"nodeAffinity": required}
+    if _HOSTNAME in node.labels:
+        # Karpenter ignores `matchFields`, and would leave room for every keeper on each new node.
+        pod["nodeSelector"] = {_HOSTNAME: node.labels[_HOSTNAME]}
     labels, annotations = facts_job.users_marks(template)
+    annotations = {key: value for key, value in annotations.items() if key not in _KEEP_NODE}
     annotations[KEY_DIGEST_ANNOTATION] = template["metadata"]["annotations"][KEY_DIGEST_ANNOTATION]
     content = digest([pod, labels, annotations])
     selected = {KEEPER_LABEL: model.name, f"{KEEPER_LABEL}-revision": content}
@@ -58,8 +71,9 @@ def _pod(engine: Object, disk: int, host: str) -> Object:
     fetch = weights.fetch_container(engine)
     # Compiled kernels go by the engine's arguments, which must not cost a new download.
     arguments = [it for it in fetch["args"] if not it.startswith(("--compile-cache=", "--peer="))]
-    resources = own_image.resources()
-    resources["requests"] |= {"ephemeral-storage": str(disk)} if disk else {}
+    resources = dict(fetch.get("resources", {}))
+    if disk:
+        resources["requests"] = resources.get("requests", {}) | {"ephemeral-storage": str(disk)}
     fetch = fetch | {
         "args": [*arguments, f"--serve={host}:{weights.KEEPER_PORT}"],
         "resources": resources,
@@ -81,7 +95,8 @@ def _pod(engine: Object, disk: int, host: str) -> Object:
 def _image_holder(engine: Object) -> Object:
     """The kubelet never removes the image of a running container."""
     source = engine_container(engine)
-    user = engine["securityContext"].get("runAsUser") or own_image.USER
+    context = engine["securityContext"] | source.get("securityContext", {})
+    user = context.get("runAsUser") or own_image.USER
     return {
         "name": IMAGE_CONTAINER,
         **{field: source[field] for field in ("image", "imagePullPolicy") if field in source},

@@ -24,10 +24,11 @@ READY = {"conditions": [{"type": "Ready", "status": "True"}]}
 DOWNLOADING = {"containerStatuses": [{"name": "fetch", "state": {"running": {}}}]}
 
 
-def node(name, disk_gib=500):
+def node(name, disk_gib=500, taints=()):
     room = {GPU: "8", "cpu": "64", "memory": "1Ti", "ephemeral-storage": f"{disk_gib}Gi"}
     status = READY | {"capacity": room, "allocatable": room}
-    return NodeHardware.read({"metadata": {"name": name}, "spec": {}, "status": status})
+    metadata = {"name": name, "labels": {"kubernetes.io/hostname": f"host-{name}"}}
+    return NodeHardware.read({"metadata": metadata, "spec": {"taints": taints}, "status": status})
 
 
 class Nodes(World):
@@ -139,6 +140,102 @@ def test_a_keeper_gives_way_to_an_engine_that_needs_its_disk():
     world.start_pod(deployment, "busy-1", {"conditions": [refusal]})
     world.tick()
     assert world.keepers == {}
+
+
+def test_a_serving_model_goes_on_scaling_while_its_new_weights_download():
+    world = Nodes()
+    world.keeper_status = READY
+    world.model("m", replicas=1)
+    world.tick()
+    [deployment] = world.tick()["m"].applied()
+    world.start_pod(deployment, "m-1")
+    raw = world.tick()["m"].writes.subject.raw
+    status = world.cluster.models.items["ns", "m"].status
+
+    world.keeper_status = DOWNLOADING
+    edited = raw | {"spec": {"source": "hf://org/next", "replicas": 3}, "status": status}
+    world.put(world.cluster.models, edited, generation=2)
+    for _ in range(3):
+        waiting = world.tick(600)["m"]
+        assert (waiting.reason, waiting.applied()) == ("Downloading", [])
+        assert list(waiting.writes.shrink.values()) == [3]
+
+    world.keeper_status = READY
+    [deployment] = world.tick()["m"].applied()
+    assert "hf://org/next" in str(deployment)
+
+
+def test_a_keeper_stays_until_the_prefill_pods_have_started_too():
+    world = Nodes()
+    world.keeper_status = READY
+    world.model("m", replicas=1, disaggregation={"prefill": {"replicas": 1}})
+    world.tick()
+    deployments = world.tick()["m"].applied()
+    for number, deployment in enumerate(deployments):
+        world.tick()
+        assert world.keepers == {"m": "a"}
+        world.start_pod(deployment, f"m-{number}")
+        world.tick()
+    world.tick()
+    assert (len(deployments), world.keepers) == (2, {})
+
+
+@pytest.mark.parametrize(
+    ("requested", "stays"),
+    [
+        (f"requests.{GPU}=1", True),
+        (f"limits.cpu=8,requests.{GPU}=1", True),
+        ("limits.cpu=8,requests.memory=9Gi", False),
+        ("pods=1", False),
+    ],
+)
+def test_keepers_give_way_only_to_a_quota_that_they_take_from(requested, stays):
+    world = Nodes()
+    world.keeper_status = READY
+    world.model("idle", **SLEEPS)
+    world.model("busy", replicas=1, storage={"keep": False})
+    [deployment] = world.tick()["busy"].applied()
+    message = f'pods "x" is forbidden: exceeded quota: q, requested: {requested}, used: {requested}'
+    failure = {"type": "ReplicaFailure", "status": "True", "message": message}
+    world.keep(deployment | {"status": {"conditions": [failure]}})
+    world.tick()
+    assert bool(world.keepers) == stays
+
+
+@pytest.mark.parametrize(
+    ("taint", "chosen"),
+    [
+        ({"key": "team", "value": "ads", "effect": "NoSchedule"}, "b"),
+        ({"key": GPU, "effect": "NoExecute"}, "b"),
+        ({"key": "team", "value": "search", "effect": "NoExecute"}, "a"),
+        ({"key": "team", "value": "ads", "effect": "PreferNoSchedule"}, "a"),
+        ({"key": GPU, "value": "present", "effect": "NoSchedule"}, "a"),
+    ],
+)
+def test_a_keeper_goes_only_where_its_pod_is_let_in(taint, chosen):
+    world = Nodes(node("a", taints=[taint]), node("b"))
+    world.pool("p", accelerator="H100", tolerations=[{"key": "team", "value": "search"}])
+    world.model("m", **SLEEPS)
+    world.tick()
+    assert world.keepers == {"m": chosen}
+
+
+def test_a_keeper_fits_what_its_model_fits_and_sways_no_node_autoscaler():
+    limits, user = {"cpu": "1", "memory": "1Gi"}, 1000840000
+    pod = {
+        "containers": [{"name": "engine", "securityContext": {"runAsUser": user}}],
+        "initContainers": [{"name": "fetch", "resources": {"limits": limits}}],
+    }
+    marks = {"annotations": {"karpenter.sh/do-not-disrupt": "true"}}
+    world = Nodes()
+    world.model("m", podTemplate={"metadata": marks, "spec": pod}, **SLEEPS)
+    world.tick()
+
+    template = world.planned.keepers.apply[-1]["spec"]["template"]
+    fetch, image = template["spec"]["containers"]
+    assert (fetch["resources"]["limits"], image["securityContext"]["runAsUser"]) == (limits, user)
+    assert template["spec"]["nodeSelector"] == {"kubernetes.io/hostname": "host-a"}
+    assert "karpenter" not in str(template["metadata"])
 
 
 def test_status_says_where_a_starts_time_went():

@@ -54,7 +54,8 @@ def pod_templates(example):
     if any("pools" in each["spec"] for each in resources):
         resources += [each for each in documents(POOLS) if each["kind"] == "GPUPool"]
     world = World()
-    world.facts = FACTS
+    # A hub always names a commit, and only then do pods look for a keeper.
+    world.facts = {source: replace(facts, commit="c" * 40) for source, facts in FACTS.items()}
     world.installation = replace(world.installation, ray_image="vllm-ray:1")
     stores = {
         "Model": world.cluster.models,

@@ -1,5 +1,6 @@
 """Which node a keeper goes on, and how much of a node's disk keepers may take. Pure."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
@@ -14,6 +15,8 @@ MOST_DISK_SHARE = 0.5
 SPARE_DISK_SHARE = 0.25
 """For those that only speed up a further replica."""
 _SHORTAGES = tuple(f"Insufficient {name}" for name in (DISK, "cpu", "memory"))
+_EXCEEDED = re.compile(r"exceeded quota: .*?requested: (.*?), used: ")
+_HELD = re.compile(rf"((requests|limits)\.)?(cpu|memory|{DISK})|(count/)?pods")
 
 
 def suits(node: NodeHardware, template: Object) -> bool:
@@ -31,6 +34,30 @@ def _matches(labels: Mapping[str, str], rule: Object) -> bool:
     holds = {"In": labels.get(key or "") in values, "Exists": key in labels}
     holds |= {"NotIn": not holds["In"], "DoesNotExist": not holds["Exists"]}
     return holds.get(rule.get("operator", ""), True)
+
+
+def is_tainted(node: NodeHardware, template: Object) -> bool:
+    """Whether it would turn these pods away."""
+    tolerations = template["spec"].get("tolerations", ())
+    return any(
+        not any(_tolerates(each, taint) for each in tolerations)
+        for taint in node.taints
+        if taint.get("effect") != "PreferNoSchedule"
+    )
+
+
+def _tolerates(toleration: Object, taint: Object) -> bool:
+    is_any_value = toleration.get("operator") == "Exists"
+    return all(toleration.get(it) in (None, "", taint.get(it)) for it in ("key", "effect")) and (
+        is_any_value or toleration.get("value", "") == taint.get("value", "")
+    )
+
+
+def hold_quota(refusal: str) -> bool:
+    """Whether keepers take some of all that a refused pod lacks. They take no GPU."""
+    found = _EXCEEDED.search(refusal)
+    amounts = found[1].split(",") if found else ()
+    return bool(found) and all(_HELD.fullmatch(each.partition("=")[0]) for each in amounts)
 
 
 def is_within(node: NodeHardware, kept_bytes: float, share: float) -> bool:
@@ -59,7 +86,8 @@ def choose(
         has_room = is_within(node, kept[name] + disk, share) and (
             kept[name] + copies * disk <= free[DISK]
         )
-        if name not in barred and (has_room or not disk) and suits(node, template):
+        is_open = name not in barred and not is_tainted(node, template)
+        if is_open and (has_room or not disk) and suits(node, template):
             free_gpus = free[seating.resource] - expected_gpus[name]
             options.append((name not in own_nodes, free_gpus < gpus, free_gpus, kept[name], name))
     return min(options)[-1] if options else None

@@ -1,7 +1,7 @@
 """Which Models have a keeper, and which wait for theirs before they take a GPU. Pure.
 
-1. A Model with new weights or a new image gets a keeper first. It is held while that is seen to
-   work, and so takes no GPU from anyone.
+1. A Model with new weights or a new image gets a keeper first. Its new pods wait while that is
+   seen to work, and so take no GPU from anyone.
 2. The keeper stays if the Model may sleep or grow, and otherwise goes once its replicas are ready.
 3. A keeper only saves time. Whatever goes wrong with it, the Model goes on and its pods download
    for themselves. It gives way to any engine pod that needs its disk or its quota.
@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenyard_core.facts import ModelFacts
-from tokenyard_core.kube.resources import Key, Object, key_of
+from tokenyard_core.kube.resources import Key, Object, condition_of, key_of
 from tokenyard_core.offerings import Offering
 from tokenyard_core.specs import GPUPool
 from tokenyard_operator.cluster import kinds
@@ -44,7 +44,7 @@ class KeeperChanges:
     apply: Sequence[Object] = ()
     delete: Sequence[Removal] = ()
     waiting_since: Mapping[str, float] = field(default_factory=dict)
-    """By the uid of each Model that is held. `plan` hands it to the next pass."""
+    """By the uid of each Model that waits. `plan` hands it to the next pass."""
 
 
 class Keepers:
@@ -71,7 +71,7 @@ class Keepers:
         self._over_quota = {
             key[0]
             for key, each in cluster.deployments.items.items()
-            if "exceeded quota" in (each.create_failure or "")
+            if keeper_nodes.hold_quota(each.create_failure or "")
         }
         # A DaemonSet names its pods after itself.
         self._pods = {(it.key[0], it.key[1].rpartition("-")[0]): it for it in pods if it.is_live}
@@ -86,11 +86,10 @@ class Keepers:
         self._waits: dict[str, Diagnosis] = {}
         self._fetched: dict[str, str] = {}
 
-    def wait_of(
+    def consider(
         self, workload: Workload, role: RunnableRole[Object], facts: object, logs: Logs
-    ) -> Diagnosis | None:
-        """Why the role is held, if it is. A Model's decode role must come first."""
-        uid = workload.model.uid
+    ) -> None:
+        """A Model's decode role must come first."""
         if not workload.is_prefill:
             live = self._live[workload.model.key]
             for each in live:
@@ -100,7 +99,10 @@ class Keepers:
             if is_kept and isinstance(facts, ModelFacts) and not role.model.spec.gpu_sharing:
                 wanted = self._keep(workload, role, facts, logs)
             self._delete += [Removal(kinds.DAEMON_SETS, it.key) for it in live if it.key != wanted]
-        return self._waits.get(uid)
+
+    def wait_of(self, workload: Workload) -> Diagnosis | None:
+        """Why the role gets no new pods yet, once its Model has been considered."""
+        return self._waits.get(workload.model.uid)
 
     def fetched(self, workload: Workload) -> str | None:
         """For the Model's status: the weights and images that it need not wait for again."""
@@ -117,6 +119,7 @@ class Keepers:
         content = digest([spec.source, facts.commit, spec.engine.name, spec.engine.image])
         is_large = facts.download_bytes >= WORTH_WAITING_BYTES
         is_new = is_large and workload.rollout.is_edit and workload.rollout.fetched != content
+        is_new &= not any(it.revision in role.revisions.values() for it in workload.pods)
         is_starting = bool(self._live[workload.model.key]) and not _is_settled(workload, role)
         is_needed = spec.may_sleep or is_new or is_starting
         may_grow = is_large and spec.scaling_policy != "fixed"
@@ -146,7 +149,8 @@ class Keepers:
         if not workload.pods and not role.model.spec.may_sleep:
             self._expected_gpus[node] += offering.gpus // offering.shape.nodes
         image = self._installation.image or ""
-        daemon_set = keeper.daemon_set(owner, role.model, template, disk, node, image, host)
+        hardware = self._nodes[node]
+        daemon_set = keeper.daemon_set(owner, role.model, template, disk, hardware, image, host)
         wanted = keeper.service(owner, role.model), daemon_set
         self._apply += [each for each in wanted if not self._cluster.is_current(each)]
         return key_of(daemon_set)
@@ -186,7 +190,10 @@ class Keepers:
 
 
 def _is_settled(workload: Workload, role: RunnableRole[Object]) -> bool:
-    revisions = role.revisions.values()
+    """Prefill pods copy from the keeper too, and only the Model's status tells of them here."""
+    model, revisions = workload.model, role.revisions.values()
+    if "prefill" in model.status and condition_of(model.raw, "Ready").get("status") != "True":
+        return False
     return bool(workload.pods) and all(
         pod.is_ready and pod.revision in revisions for pod in workload.pods
     )

@@ -167,7 +167,10 @@ def plan(
             admitted = with_guest(admitted, findings[workload.model.uid], known.guests, guests)
         if not isinstance(admitted, Diagnosis):
             facts = findings[workload.model.uid].reading
-            admitted = keepers.wait_of(workload, admitted, facts, known.logs) or admitted
+            keepers.consider(workload, admitted, facts, known.logs)
+            # One that serves goes on scaling, and only its new pods wait.
+            if not any(pod.is_ready for pod in workload.pods):
+                admitted = keepers.wait_of(workload) or admitted
         if isinstance(admitted, Diagnosis):
             outcomes[workload.name] = RoleChanges(admitted, is_held=True)
             reserved += autoscaler_input.reservations(workload, pools)
@@ -226,9 +229,8 @@ def plan(
     for workload, each in turns.in_order():
         name = workload.name
         decided[name] = ScalingResult(each.model.spec, decisions[name], states[name])
-        outcomes[name] = converge(
-            workload, each, decisions[name], context, turns.pace(workload, each)
-        )
+        pace = replace(turns.pace(workload, each), download=keepers.wait_of(workload))
+        outcomes[name] = converge(workload, each, decisions[name], context, pace)
         if not outcomes[name].is_waiting:
             turns.begin(workload)
         demand = known.demand.get(workload.demand_name, {})

@@ -68,7 +68,7 @@ class RoleChanges:
     is_settled: bool = False
     """Every wanted replica is ready, and no other runs."""
     is_waiting: bool = False
-    """An imposed change has not begun, for want of a turn or of room."""
+    """A change has not begun, for want of a turn, of room or of its weights."""
     places: Sequence[Object] = ()
     """The status of each engine that it has on a host."""
     hosted_names: Collection[str] = ()
@@ -120,14 +120,15 @@ def converge(
         )
     decided = {runnable.offerings[name]: count for name, count in decision.replicas.items()}
     assignments = assign(workload, list(decided))
-    if pace.behind and (sizes := imposed.resize_only(workload, assignments, decided)) is not None:
+    must_wait = pace.behind or pace.download
+    if must_wait and (sizes := imposed.resize_only(workload, assignments, decided)) is not None:
         for each in assignments:
             steps.marks |= _marks(each, decided[each.offering], decision.drain)
         unready = (
             diagnose(it, runnable.model, context.logs) for it in workload.pods if not it.is_ready
         )
         faults = [each for each in (*steps.findings, *unready) if each.reason.is_fault]
-        finding = worst([*faults, imposed.queued(pace)])
+        finding = worst([*faults, pace.download or imposed.queued(pace)])
         return RoleChanges(finding, decided, shrink=sizes, marks=steps.marks, is_waiting=True)
     last = imposed.last_to_serve(assignments, runnable) if pace.is_imposed else None
     is_waiting = False

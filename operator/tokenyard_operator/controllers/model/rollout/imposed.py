@@ -38,6 +38,8 @@ class Pace:
     is_imposed: bool = False
     behind: Sequence[str] = ()
     """The Models whose turn it is, if this one must wait for them."""
+    download: Diagnosis | None = None
+    """What its keeper is still fetching for the new pods."""
 
 
 class Turns:
