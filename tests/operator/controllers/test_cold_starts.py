@@ -220,6 +220,20 @@ def test_a_keeper_goes_only_where_its_pod_is_let_in(taint, chosen):
     assert world.keepers == {"m": chosen}
 
 
+def test_a_keeper_leaves_a_tainted_node_only_once_its_pod_is_gone():
+    world = Nodes(node("a"), node("b"))
+    world.keeper_status = READY
+    world.model("m", **SLEEPS)
+    world.tick()
+    world.nodes = [node("a", taints=[{"key": "repair", "effect": "NoSchedule"}]), node("b")]
+    world.tick()
+    assert world.keepers == {"m": "a"}
+
+    world.keeper_status = None
+    world.tick()
+    assert world.keepers == {"m": "b"}
+
+
 def test_a_keeper_fits_what_its_model_fits_and_sways_no_node_autoscaler():
     limits, user = {"cpu": "1", "memory": "1Gi"}, 1000840000
     pod = {

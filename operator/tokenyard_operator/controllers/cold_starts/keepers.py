@@ -158,19 +158,22 @@ class Keepers:
     def _where(
         self, workload: Workload, role: RunnableRole[Object], facts: ModelFacts, share: float
     ) -> tuple[Offering, str] | None:
-        """It stays on its node while that is in a pool that the Model may use."""
+        """It stays on its node while that is in a pool that the Model may use, and lets it run."""
         placed = {each.pool for each in workload.placed if each.replicas}
         offerings = sorted(
             (it for it in role.offerings.values() if it.pool in self._seatings),
             key=lambda it: (it.pool not in placed, it.price_per_hour or 0, it.gpus, it.name),
         )
-        names = {it.node for it in self._live[workload.model.key]} - self._barred
+        live = self._live[workload.model.key]
+        names = {it.node for it in live} - self._barred
+        running = {it.node for it in live if it.key in self._pods}
         for node in (self._nodes[name] for name in sorted(names & self._nodes.keys())):
             for offering in offerings:
                 template = role.templates[offering.name]
                 disk = keeper.disk_bytes(template, facts)
                 fits = not disk or keeper_nodes.is_within(node, self._kept[node.name] + disk, share)
-                if fits and keeper_nodes.suits(node, template):
+                is_let_in = node.name in running or not keeper_nodes.is_tainted(node, template)
+                if fits and is_let_in and keeper_nodes.suits(node, template):
                     return offering, node.name
         own_nodes = {pod.node for pod in workload.pods if pod.node}
         for offering in offerings:
