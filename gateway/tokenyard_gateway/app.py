@@ -18,20 +18,19 @@ from tokenyard_gateway.proxy.accounting import Accountant
 from tokenyard_gateway.proxy.dispatch import Dispatcher
 from tokenyard_gateway.proxy.models_api import model_routes
 from tokenyard_gateway.proxy.stored_responses import RESPONSE_ID
-from tokenyard_gateway.routing.types import Share
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.telemetry.metrics import Metrics
 from tokenyard_gateway.telemetry.request_log import RequestLog
 from tokenyard_gateway.tenancy.api_keys import UnverifiedError
 from tokenyard_gateway.tenancy.budgets import Budgets
-from tokenyard_gateway.tenancy.caller import UNRESTRICTED, Caller
+from tokenyard_gateway.tenancy.caller import UNRESTRICTED
 from tokenyard_gateway.tenancy.directory import Directory
 from tokenyard_gateway.tenancy.quotas.gate import QuotaGate
 from tokenyard_gateway.tenancy.usage.bill import Bill
 from tokenyard_gateway.tenancy.usage.peers import FindPeers
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.transport.server.asgi import through_asgi
-from tokenyard_gateway.transport.server.body_memory import BodyMemory
+from tokenyard_gateway.transport.server.body_memory import UNVERIFIED, BodyMemory
 from tokenyard_gateway.transport.server.body_stream import BodyStream
 from tokenyard_gateway.transport.server.cors import Cors, is_preflight
 from tokenyard_gateway.transport.server.messages import HttpReply, HttpRequest
@@ -41,8 +40,6 @@ if TYPE_CHECKING:
     from tokenyard_gateway.tenancy.oidc.issuers import AskCluster
     from tokenyard_gateway.tenancy.oidc.sign_in import SignIn
 
-_UNVERIFIED = Caller(Share("(unverified)"), is_tenant=True)
-"""All such requests together have one tenant's share of connections and memory."""
 _CHAT_PATH = "/v1/chat/completions"
 _STORED_ROUTES = {
     "GET": re.compile(rf"/v1/responses/({RESPONSE_ID})"),
@@ -130,24 +127,29 @@ class Gateway:
             return None
         try:
             caller = self._directory.identify(request.headers)
-        except UnverifiedError:
-            caller = _UNVERIFIED
+            tenant = caller.name if caller.is_tenant else None
+        except UnverifiedError as unverified:
+            assert self.sign_in
+            # At once, so that a retry succeeds if there is no room for this one to wait.
+            self.sign_in.issuers.ask(unverified.issuer)
+            tenant = UNVERIFIED
         if request.path == batch_api.UPLOAD_PATH and request.method == "POST":
             request.stream = BodyStream(MAX_FORM_BYTES)
-        return caller.name if caller.is_tenant else None
+        return tenant
 
     async def _ask_issuer(self, request: HttpRequest) -> None:
-        """The first token that a new key has signed waits, and is not refused."""
+        """The first token that a new key has signed waits. Raises if it is still no good."""
         try:
             self._directory.identify(request.headers)
         except UnverifiedError as unverified:
             assert self.sign_in
             await self.sign_in.issuers.refresh(unverified.issuer)
+            self._directory.identify(request.headers)
 
     async def _handle(self, request: HttpRequest, reply: HttpReply) -> None:
         # The key is looked up again, since it may have been revoked while the body arrived.
         method, path, identify = request.method, request.path, self._directory.identify
-        if request.tenant is _UNVERIFIED.share.tenant:
+        if request.tenant == UNVERIFIED:
             await self._ask_issuer(request)
         if method == "POST" and (endpoint := POST_ENDPOINTS.get(path)):
             await self._dispatcher.infer(endpoint, request, reply, identify(request.headers))

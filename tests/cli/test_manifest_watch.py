@@ -47,3 +47,23 @@ async def test_a_removed_key_never_works(tmp_path, monkeypatch, first, second, e
 
     assert isinstance(await anext(watch.edits()), ManifestError)
     assert {key for each in watch.tenants for key in each.spec.key_hashes} == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "stays"),
+    [
+        ("[search, 'a@b.example']", True),
+        ("\n    - a@b.example\n    - search  # the team\n    - more", True),
+        ("[search]  # a@b.example", False),
+        ("[search-leads, a@b.example]", False),
+    ],
+)
+async def test_a_removed_group_never_signs_in(tmp_path, monkeypatch, values, stays):
+    monkeypatch.setattr(manifest_watch, "POLL_S", 0.001)
+    text = tenant("a", KEPT) + "  oidc:\n    claim: groups\n    values: "
+    (file := tmp_path / "a.yaml").write_text(text + "[search, a@b.example]\n")
+    watch = ManifestWatch([file])
+    file.write_text(f"{text}{values}\n  wieght: 2\n")
+
+    assert isinstance(await anext(watch.edits()), ManifestError)
+    assert bool(watch.tenants) == stays

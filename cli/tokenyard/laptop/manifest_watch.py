@@ -93,19 +93,26 @@ class ManifestWatch:
 
 
 def _surviving(tenants: Sequence[Manifest], files: Sequence[File]) -> list[Manifest]:
-    """Each as it is now written. One that cannot be read stays only while all its keys do."""
+    """Each as it is now written. One that cannot be read stays only while all its keys do.
+
+    What `oidc` matches counts as its keys.
+    """
     valid = {
         (each.document.file, each.resource.name): each
         for each in valid_manifests(files)
         if isinstance(each.resource, Tenant)
     }
-    words = {file.name: _words(file) for file in files}
+    texts = {file.name: _without_comments(file) for file in files}
+    words = {name: set(re.findall(r"[\w.-]+", text)) for name, text in texts.items()}
     kept = []
     for old in tenants:
         file, name = old.document.file, old.resource.name
         if new := valid.get((file, name)):
             kept.append(new)
-        elif {name, *_key_hashes(old)} <= words.get(file, set()):
+        elif {name, *_key_hashes(old)} <= words.get(file, set()) and all(
+            re.search(rf"""(?<![^\s,:\['"]){re.escape(value)}(?![^\s,\]}}'"])""", texts[file])
+            for value in _oidc_values(old)
+        ):
             kept.append(old)
     return kept
 
@@ -114,6 +121,11 @@ def _key_hashes(tenant: Manifest) -> list[str]:
     return _KEY_HASH.findall(tenant.resource.model_dump_json(include={"spec"}))
 
 
-def _words(file: File) -> set[str]:
+def _oidc_values(tenant: Manifest) -> Sequence[str]:
+    oidc = tenant.resource.spec.oidc if isinstance(tenant.resource, Tenant) else None
+    return oidc.values if oidc else ()
+
+
+def _without_comments(file: File) -> str:
     text = file.content.decode(file.encoding, errors="replace")
-    return set(re.findall(r"[\w.-]+", re.sub(r"(?m)(^|\s)#.*", "", text)))
+    return re.sub(r"(?m)(^|\s)#.*", "", text)

@@ -1,13 +1,13 @@
 """The Tenant resource: who a key belongs to, and what they may use."""
 
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from math import inf
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from tokenyard_core.specs.resource import Resource
-from tokenyard_core.specs.schema import Checked, Name, Spec, matching, unique
+from tokenyard_core.specs.schema import Name, Spec, matching, unique
 
 KeyHash = Annotated[
     str,
@@ -35,13 +35,17 @@ def expiry_time(text: str) -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-_DAY = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-_TIME = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?"
+# Exact, since a day that a cluster took and no calendar has would stop all of its Tenant's keys.
+_IN_ANY_YEAR = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_BY_FOUR = r"(0[48]|[2468][048]|[13579][26])"
+_DAY = rf"([1-9]\d{{3}}-({_IN_ANY_YEAR})|([1-9]\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"[T ]{_CLOCK}(:[0-5]\d(\.\d+)?)?(Z|[+-]{_CLOCK})?"
+_MOMENT = f"{_DAY}({_TIME})?".replace(r"\d", "[0-9]")  # Python's \d takes other scripts' digits.
 Expiry = Annotated[
     str,
     Field(max_length=40),
-    Checked(expiry_time, pattern=f"^{_DAY}({_TIME})?$"),
-    BeforeValidator(lambda value: value.isoformat() if isinstance(value, date) else value),
+    matching(_MOMENT, "a day or a time: write 2027-01-31, or 2027-01-31T12:00:00Z"),
 ]
 
 

@@ -14,7 +14,7 @@ from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.proxy.lifecycle import CLIENT_LEFT, Outcome, State
 from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.proxy.stored_responses import StoredResponse
-from tokenyard_gateway.routing.types import Usage
+from tokenyard_gateway.routing.types import ServiceTier, Usage
 from tokenyard_gateway.telemetry.request_log import RequestLog
 from tokenyard_gateway.tenancy.budgets import Budgets, Purse
 from tokenyard_gateway.tenancy.quotas.gate import QuotaGate
@@ -79,9 +79,9 @@ class Accountant:
         finally:
             sink.header_lines = quota.headers(gate.now())
 
-    async def enter_budget(self, account: Account, purse: Purse) -> None:
+    async def enter_budget(self, account: Account, purse: Purse, tier: ServiceTier) -> None:
         try:
-            await self._budgets.enter(purse)
+            await self._budgets.enter(purse, tier)
         except GatewayError:
             self._usage.limited(purse.tenant)
             raise
@@ -122,7 +122,7 @@ class Accountant:
         if account.reservation:
             self._gate.settle(account.reservation, account.used_tokens)
         if account.purse:
-            account.purse.settle(account.cost, time.monotonic())
+            account.purse.settle(account.cost, time.monotonic(), is_recorded=not account.charge)
         for record in account.records:
             self._log.add(record, account.charge is not None)
         if self._log.tracing and account.span:

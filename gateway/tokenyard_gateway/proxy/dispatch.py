@@ -51,7 +51,7 @@ class Dispatcher:
             request = parse_request(endpoint, http, caller, self._clock(), tier)
             names = self._catalogue.destinations(request)
             if caller.purse:
-                await self._accountant.enter_budget(account, caller.purse)
+                await self._accountant.enter_budget(account, caller.purse, request.tier)
             if caller.quota:
                 await self._accountant.reserve(account, request, caller.quota, sink)
             if _asks_for_stream(request):

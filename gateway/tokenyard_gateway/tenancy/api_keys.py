@@ -2,26 +2,8 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from math import inf
-from typing import TYPE_CHECKING
 
-from tokenyard_core.specs import Tenant
 from tokenyard_gateway.errors import GatewayError
-
-if TYPE_CHECKING:
-    from tokenyard_gateway.tenancy.caller import Caller
-
-
-@dataclass(slots=True)
-class Credential:
-    """One key or token. The `Directory` keeps it until its Tenant changes."""
-
-    tenant: Tenant | None
-    name: str = ""
-    expires_at: float = inf
-    caller: "Caller | None" = None
-    """Made at its first request, since making thousands at once would stall streams."""
 
 
 class UnverifiedError(GatewayError):

@@ -12,19 +12,27 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, timedelta
+from math import inf
 
 from tokenyard_core.specs.tenant import Budget
 from tokenyard_gateway.errors import GatewayError
+from tokenyard_gateway.routing.types import ServiceTier
 from tokenyard_gateway.tenancy.quotas.book import QuotaBook
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.tenancy.usage.rows import StoreError, Used
 
 NEWS_S = 2.0
 """How long one gateway's usage takes to reach Redis, at the most."""
+BATCH_NEWS_S = 12.0
+"""How long a batch's request takes to reach usage, which it does only once its answer is stored."""
 _TREND_S = 60.0
 _CAUTION = 2
 """Open requests may turn out dearer than the usual one."""
+_BACKGROUND_CAUTION = 8 * _CAUTION
+"""These may be queued for hours, and must not set aside what online requests need meanwhile."""
 _REFRESH_S = 0.25
+_PAST_DAYS_S = 10.0
+"""Summing a month of thousands of tenants takes long, and its earlier days seldom change."""
 _PAUSE_PER_WORK, _LONGEST_PAUSE_S = 20, 2.0
 _WAIT_S, _POLL_S = 10.0, 0.05
 _MAX_WAITERS = 1024
@@ -36,6 +44,25 @@ def period_of(budget: Budget, today: date) -> tuple[date, date]:
         return today, today + timedelta(days=1)
     first = today.replace(day=1)
     return first, (first + timedelta(days=31)).replace(day=1)
+
+
+class _Lately:
+    """What a `Purse` has spent within a span whose start moves on."""
+
+    def __init__(self) -> None:
+        self.total = 0.0
+        self._costs: deque[tuple[float, float]] = deque()
+
+    def add(self, cost: float, now: float) -> None:
+        self.total += cost
+        if self._costs and now - self._costs[-1][0] < _REFRESH_S:
+            now, before = self._costs.pop()
+            cost += before
+        self._costs.append((now, cost))
+
+    def forget(self, until: float) -> None:
+        while self._costs and self._costs[0][0] < until:
+            self.total -= self._costs.popleft()[1]
 
 
 class Purse:
@@ -50,8 +77,8 @@ class Purse:
         self.since_refresh = 0.0
         self.open_requests = self.waiters = 0
         self.usual_cost = 0.0
-        self._lately: deque[tuple[float, float]] = deque()
-        self._lately_sum = 0.0
+        self._first_day: date | None = None
+        self._untold, self._unbilled = _Lately(), _Lately()
         self._marks: deque[tuple[float, float]] = deque(maxlen=2)
         """When, and what had been spent: the older is a minute or two ago."""
 
@@ -63,9 +90,16 @@ class Purse:
     def renews_on(self) -> date:
         return period_of(self.budget, datetime.now(UTC).date())[1]
 
-    def has_room(self, gateways: int) -> bool:
-        under_way = _CAUTION * self.open_requests * self.usual_cost
-        unheard = (gateways - 1) * (self._lately_sum + under_way)
+    @property
+    def is_spent(self) -> bool:
+        """Not by the last period's figures, which it has for a moment after midnight."""
+        is_current = self._first_day == period_of(self.budget, datetime.now(UTC).date())[0]
+        return self.is_known and is_current and self.spent >= self.budget.amount
+
+    def has_room(self, gateways: int, tier: ServiceTier = ServiceTier.ONLINE) -> bool:
+        caution = _BACKGROUND_CAUTION if tier else _CAUTION
+        under_way = caution * self.open_requests * self.usual_cost + self._unbilled.total
+        unheard = (gateways - 1) * (self._untold.total + under_way)
         return self.is_known and self.spent + under_way + unheard < self.budget.amount
 
     def is_close(self, now: float) -> bool:
@@ -75,20 +109,25 @@ class Purse:
         left = self.budget.amount - self.spent
         return left > 0 and (self.waiters > 0 or left < 4 * (self.spent - self._marks[0][1]))
 
-    def settle(self, cost: float, now: float) -> None:
+    def settle(self, cost: float, now: float, *, is_recorded: bool = True) -> None:
         self.open_requests -= 1
         if cost:
-            self.since_refresh += cost
+            self.since_refresh += cost if is_recorded else 0.0
             self.usual_cost += (0.1 if self.usual_cost else 1) * (cost - self.usual_cost)
-            self._lately_sum += cost
-            if self._lately and now - self._lately[-1][0] < _REFRESH_S:
-                now, before = self._lately.pop()
-                cost += before
-            self._lately.append((now, cost))
+            (self._untold if is_recorded else self._unbilled).add(cost, now)
 
     def take_as_heard(self, until: float) -> None:
-        while self._lately and self._lately[0][0] < until:
-            self._lately_sum -= self._lately.popleft()[1]
+        self._untold.forget(until)
+
+    def take_as_billed(self, until: float) -> None:
+        self._unbilled.forget(until)
+
+    def begin_period(self, first_day: date) -> None:
+        """What the others may have spent in the last one, unheard, no longer matters."""
+        if self._first_day not in (None, first_day):
+            self._untold = _Lately()
+            self._marks.clear()
+        self._first_day = first_day
 
     def refusal(self) -> GatewayError:
         amount, period = self.budget.amount, self.budget.period
@@ -107,6 +146,8 @@ class Budgets:
         self._recorder = recorder
         self._book = book
         self._changed = asyncio.Event()
+        self._past: dict[tuple[date, date], dict[str, Used]] = {}
+        self._past_read_at = -inf
 
     def configure(self, budgets: Mapping[str, Budget]) -> None:
         self.purses = {
@@ -117,13 +158,14 @@ class Budgets:
             purse.budget = budgets[name]
         self._changed.set()
 
-    async def enter(self, purse: Purse) -> None:
+    async def enter(self, purse: Purse, tier: ServiceTier) -> None:
         """Raises the refusal. Otherwise the purse's `settle` must follow."""
-        give_up_at = time.monotonic() + _WAIT_S
-        while not purse.has_room(self._book.gateways):
-            if purse.is_known and purse.spent >= purse.budget.amount:
+        # A batch tries again by itself, and would take all the places for waiting.
+        give_up_at = time.monotonic() + (0.0 if tier is ServiceTier.BATCH else _WAIT_S)
+        while not purse.has_room(self._book.gateways, tier):
+            if purse.is_spent:
                 raise purse.refusal()
-            if time.monotonic() > give_up_at or purse.waiters >= _MAX_WAITERS:
+            if time.monotonic() >= give_up_at or purse.waiters >= _MAX_WAITERS:
                 message = f"The tenant '{purse.tenant}' has so little of its budget left that "
                 message += "other requests may spend it. Try again in a moment."
                 if not purse.is_known:
@@ -160,13 +202,28 @@ class Budgets:
 
     async def _refresh(self, today: date, heard_at: float) -> None:
         purses = [(it, it.budget, it.since_refresh) for it in self.purses.values()]
+        began_at = time.monotonic()
         firsts = {period_of(budget, today)[0] for _, budget, _ in purses}
-        totals = {first: await self._recorder.by_tenant(first, today) for first in firsts}
+        totals = {first: await self._totals(first, today) for first in firsts}
         for purse, budget, counted in purses:
-            used = totals[period_of(budget, today)[0]].get(purse.tenant, Used())
+            first, used = period_of(budget, today)[0], Used()
+            for part in totals[first]:
+                used.add(part.get(purse.tenant, Used()))
+            purse.begin_period(first)
+            purse.take_as_billed(began_at - BATCH_NEWS_S)
             purse.recorded = used.cost or 0.0
             purse.since_refresh -= counted
             purse.is_known = purse.budget.period == budget.period
             purse.usual_cost = purse.usual_cost or purse.recorded / max(used.requests, 1)
             # Cut off from the others, it never hears, and so keeps to its share of what was left.
             purse.take_as_heard(heard_at - NEWS_S)
+
+    async def _totals(self, first: date, today: date) -> list[dict[str, Used]]:
+        """By tenant, in parts that add up. Yesterday's may still be on its way."""
+        yesterday, now = today - timedelta(days=1), time.monotonic()
+        if first >= yesterday:
+            return [await self._recorder.by_tenant(first, today)]
+        past = first, yesterday - timedelta(days=1)
+        if past not in self._past or now - self._past_read_at > _PAST_DAYS_S:
+            self._past, self._past_read_at = {past: await self._recorder.by_tenant(*past)}, now
+        return [self._past[past], await self._recorder.by_tenant(yesterday, today)]

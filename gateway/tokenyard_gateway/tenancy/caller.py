@@ -3,6 +3,7 @@
 import hmac
 import secrets
 from dataclasses import dataclass, field, replace
+from math import inf
 
 from tokenyard_core.model_patterns import ModelPatterns
 from tokenyard_core.specs import Tenant
@@ -58,6 +59,17 @@ class Caller:
 UNRESTRICTED = Caller(Share("(none)"))
 """Has one of the install's own keys, or needs none. No Tenant can have its name."""
 SOLE_CALLER = replace(UNRESTRICTED, has_rivals=False)
+
+
+@dataclass(slots=True)
+class Credential:
+    """One key or token. The `Directory` keeps it until its Tenant changes."""
+
+    tenant: Tenant | None
+    name: str = ""
+    expires_at: float = inf
+    caller: Caller | None = None
+    """Made at its first request, since making thousands at once would stall streams."""
 
 
 def caller_for(tenant: Tenant, secret: str, quota: Quota | None, purse: Purse | None) -> Caller:

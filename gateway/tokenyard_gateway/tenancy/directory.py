@@ -14,9 +14,15 @@ from tokenyard_core.specs import Tenant
 from tokenyard_core.specs.tenant import Budget, Limits
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.settings import Settings
-from tokenyard_gateway.tenancy.api_keys import Credential, KeyRing, no_such_key, presented_keys
+from tokenyard_gateway.tenancy.api_keys import KeyRing, no_such_key, presented_keys
 from tokenyard_gateway.tenancy.budgets import Budgets
-from tokenyard_gateway.tenancy.caller import SOLE_CALLER, UNRESTRICTED, Caller, caller_for
+from tokenyard_gateway.tenancy.caller import (
+    SOLE_CALLER,
+    UNRESTRICTED,
+    Caller,
+    Credential,
+    caller_for,
+)
 from tokenyard_gateway.tenancy.quotas.book import QuotaBook
 from tokenyard_gateway.tenancy.secret import lasting_secret
 

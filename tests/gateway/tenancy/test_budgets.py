@@ -10,12 +10,15 @@ from random import Random
 
 import pytest
 
+from tests.support.batches import client_of, ended, numbered, results, submit
 from tests.support.tenants import as_, ask, tenant
 from tokenyard_core.api_keys import key_hash
 from tokenyard_core.specs.tenant import Budget
 from tokenyard_gateway.discovery.source import ServedModel
-from tokenyard_gateway.tenancy.budgets import NEWS_S, Purse, period_of
+from tokenyard_gateway.routing.types import ServiceTier
+from tokenyard_gateway.tenancy.budgets import BATCH_NEWS_S, NEWS_S, Purse, period_of
 from tokenyard_gateway.tenancy.usage.bill import Sample, extended
+from tokenyard_gateway.tenancy.usage.ledger import Ledger
 from tokenyard_gateway.tenancy.usage.rows import BILL, Used, as_csv
 from tools.waiting import await_until
 
@@ -107,6 +110,80 @@ def test_gateways_that_hear_of_each_other_late_hold_a_budget_within_two_percent(
                 running.append((now + random.uniform(0.05, 1), purse))
 
     assert amount <= sum(cost for *_, cost in settled) <= 1.02 * amount
+
+
+def known_purse(amount):
+    purse = Purse("a", Budget(amount=amount, period="day"))
+    purse.is_known, purse.usual_cost = True, 1.0
+    return purse
+
+
+def test_a_batch_holds_a_budget_although_it_is_billed_only_every_ten_seconds():
+    purse, spent = known_purse(500), 0
+    for now in range(200):
+        purse.recorded = spent if now % 10 == 0 else purse.recorded
+        purse.take_as_billed(now - BATCH_NEWS_S)
+        for _ in range(30):
+            if purse.has_room(1, ServiceTier.BATCH):
+                purse.open_requests, spent = 1, spent + 1
+                purse.settle(1.0, now, is_recorded=False)
+    assert spent == 500
+
+
+async def test_a_batch_ends_when_its_budget_is_spent(start, tmp_path):
+    budgeted = tenant("a", budget={"amount": 0, "period": "day"})
+    gateway = await start(budgeted, files_url=str(tmp_path / "files"))
+    async with client_of(gateway, "key-of-a") as client:
+        batch = await ended(client, await submit(client, numbered(2)))
+        _, errors = await results(client, batch)
+    assert ["insufficient_quota" in str(each) for each in errors.values()] == [True, True]
+
+
+@pytest.mark.parametrize("tier", [ServiceTier.FLEX, ServiceTier.BATCH])
+def test_queued_background_requests_leave_most_of_a_budget_to_online_ones(tier):
+    purse = known_purse(1000)
+    while purse.has_room(3, tier):
+        purse.open_requests += 1
+    purse.recorded = 850
+    assert purse.open_requests > 10
+    assert purse.has_room(3)
+
+
+def test_a_budget_renews_while_redis_is_down():
+    purse = known_purse(90)
+    purse.begin_period(date(2027, 1, 31))
+    while purse.has_room(3):
+        purse.open_requests += 1
+        purse.settle(1.0, 0)
+    assert purse.spent == 30
+
+    purse.since_refresh = 0
+    purse.begin_period(date(2027, 2, 1))
+    while purse.has_room(3):
+        purse.open_requests += 1
+        purse.settle(1.0, 0)
+    assert purse.spent == 30
+
+
+def test_a_request_at_midnight_is_not_refused_for_the_day_before():
+    purse, today = known_purse(0), datetime.now(UTC).date()
+    purse.begin_period(today - timedelta(days=1))
+    assert not purse.is_spent
+    purse.begin_period(today)
+    assert purse.is_spent
+
+
+async def test_a_month_counts_each_of_its_days_and_none_before(start, tmp_path):
+    today = datetime.now(UTC).date()
+    days = [str(today - timedelta(days=back)) for back in range(35)]
+    rows = [("old", (day, "a", "m"), Used(1, cost=1.0)) for day in days]
+    await Ledger(tmp_path / "usage.sqlite").merge(rows)
+    gateway = await start(tenant("a", budget={"amount": 99, "period": "month"}), state_dir=tmp_path)
+
+    async def spent():
+        return await gateway.metric("tenant_budget_spent", tenant="a")
+
+    assert await await_until(spent) == today.day
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """Named keys, keys that expire, wildcards, and tokens from an issuer."""
 
 import asyncio
+import gzip
+import itertools
+import re
 import time
 
 import httpx
@@ -13,7 +16,11 @@ from tests.support.release import NAMESPACE, ROOT_KEY, Admin, installed
 from tests.support.tenants import as_, ask, tenant, tenant_manifest
 from tokenyard_core.api_keys import key_hash
 from tokenyard_core.kube.resources import TENANTS
+from tokenyard_core.specs.tenant import ApiKey, expiry_time
+from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.tenancy.oidc import issuers
+from tokenyard_gateway.transport.server.body_memory import UNVERIFIED
+from tokenyard_gateway.transport.server.connection_slots import ConnectionSlots
 from tools.waiting import await_until
 
 SEARCH = tenant("search", oidc={"claim": "groups", "values": ["search"]}, models=["m"])
@@ -37,6 +44,19 @@ async def test_a_key_works_until_it_expires_and_models_take_wildcards(serve, sta
     refusal = await ask(gateway, "old", "llama-8b")
     assert refusal.status_code == 401
     assert "'old' expired on 2020-01-01" in refusal.text
+
+
+def test_a_cluster_takes_just_the_expiries_that_a_gateway_can_read():
+    pattern = ApiKey.model_json_schema()["properties"]["expires"]["anyOf"][0]["pattern"]
+    days = itertools.product((2000, 2027, 2028, 2100, 9999), range(14), range(33))
+    times = "T23:59", " 12:00:00.5+02:00", "T25:00", "T12:60", "T12:00:61Z", "T12:00+24:00"
+    texts = ["{}-{:02}-{:02}".format(*it) for it in days] + [f"2027-01-31{it}" for it in times]
+    for text in texts:
+        if re.search(pattern, text):
+            assert expiry_time(text) > 0
+        else:
+            with pytest.raises(ValueError, match="not a day"):
+                expiry_time(text)
 
 
 @pytest.fixture
@@ -113,6 +133,33 @@ async def test_keys_rotate_and_outlast_an_outage_of_the_issuer_and_a_restart(sta
         assert await status(each, issuer.token(groups="search", sub="new")) == 200
     issuer.rotate()
     assert await status(gateway, issuer.token(groups="search")) == 503
+
+
+async def test_a_token_of_an_unknown_key_reaches_nothing_and_holds_little(start, issuer):
+    gateway, key_id = await start(), issuer.key_id
+    issuer.key_id = "made-up"
+    headers = {"authorization": f"Bearer {issuer.token(groups='search')}"}
+    issuer.key_id = key_id
+
+    for path in "/openapi.json", "/v1/models", "/v1/files", "/nowhere":
+        assert (await gateway.http.get(path, headers=headers)).status_code == 401
+    upload = await gateway.http.post("/v1/files", headers=headers, files={"file": b"x" * 2**20})
+    assert upload.status_code == 401
+    packed = {"content": gzip.compress(b" " * 20 * 2**20, 1)}
+    headers["content-encoding"] = "gzip"
+    refusal = await gateway.http.post("/v1/completions", headers=headers, **packed)
+    assert refusal.json()["error"]["code"] == "body_memory"
+
+
+def test_tokens_of_unknown_keys_hold_few_connections():
+    slots = ConnectionSlots(64)
+    for connection in range(4):
+        slots.add(connection)
+    slots.claim(0, UNVERIFIED)
+    slots.claim(1, UNVERIFIED)
+    with pytest.raises(GatewayError):
+        slots.claim(2, UNVERIFIED)
+    slots.claim(3, "search")
 
 
 async def test_a_real_service_accounts_token(kube, namespace, stack, tmp_path):

@@ -61,9 +61,12 @@ class Issuers:
 
     async def refresh(self, issuer: str) -> None:
         """Returns after the next time that the issuer is asked. Callers share that."""
+        await asyncio.shield(self.ask(issuer))
+
+    def ask(self, issuer: str) -> asyncio.Task[None]:
         if issuer not in self._next or self._next[issuer].done():
             self._next[issuer] = asyncio.create_task(self._refresh(issuer))
-        await asyncio.shield(self._next[issuer])
+        return self._next[issuer]
 
     async def _refresh(self, issuer: str) -> None:
         await asyncio.sleep(max(self._asked_at[issuer] + MIN_PAUSE_S - time.monotonic(), 0))

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from tokenyard_core.specs import Tenant
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.settings import Settings
-from tokenyard_gateway.tenancy.api_keys import Credential, UnverifiedError
+from tokenyard_gateway.tenancy.api_keys import UnverifiedError
+from tokenyard_gateway.tenancy.caller import Credential
 from tokenyard_gateway.tenancy.oidc import tokens
 from tokenyard_gateway.tenancy.oidc.issuers import AskCluster, Issuers
 

@@ -3,6 +3,9 @@
 from tokenyard_gateway.errors import GatewayError, unavailable
 
 _MIB = 2**20
+UNVERIFIED, UNVERIFIED_SHARE = "(unverified)", 1 / 32
+"""In place of a tenant, for all whose tokens cannot be checked yet. Anyone can send one of those,
+so together they get only this much of the memory and of the connections."""
 
 
 class BodyMemory:
@@ -29,7 +32,8 @@ class BodyMemory:
         if tenant is not None:
             own = self._by_tenant.get(tenant, 0) + more_bytes
             # While nobody else holds any, there is room for one body of the largest size.
-            if own > self.limit_bytes - held and not own == held <= self.max_body_bytes:
+            is_over = own > self.limit_bytes - held and not own == held <= self.max_body_bytes
+            if is_over or (tenant == UNVERIFIED and own > UNVERIFIED_SHARE * self.limit_bytes):
                 message = f"The open requests of the tenant '{tenant}' hold its share of memory."
                 raise GatewayError(429, "body_memory", message, retry_after_s=1)
             self._by_tenant[tenant] = own

@@ -6,9 +6,11 @@ busy connections can keep anyone out, and no caller may have all of those.
 """
 
 from collections import OrderedDict
+from math import ceil
 from typing import Generic, TypeVar
 
 from tokenyard_gateway.errors import GatewayError
+from tokenyard_gateway.transport.server.body_memory import UNVERIFIED, UNVERIFIED_SHARE
 
 Connection = TypeVar("Connection")
 
@@ -43,6 +45,8 @@ class ConnectionSlots(Generic[Connection]):
             return
         own = self._busy_by_tenant.get(tenant, 0) + 1
         left = self.limit - len(self._busy) - 1
+        if tenant == UNVERIFIED:
+            left = min(left, ceil(UNVERIFIED_SHARE * self.limit))
         if own > (left if tenant else left * _OWN_KEYS_WEIGHT):
             whose = f"The tenant '{tenant}'" if tenant else "This caller"
             message = f"{whose} has its share of the gateway's connections in use."
