@@ -30,7 +30,7 @@ _MODEL_GAUGES = {
     "slo_attainment_target_ratio": "The share that should.",
 }
 _BACKEND_GAUGES = {
-    "backend_in_flight_requests": "This gateway's requests on a pod.",
+    "backend_in_flight_requests": "This gateway's online requests on a pod.",
     "backend_available": "1 while a pod is in routing, 0 while it is ejected.",
     "backend_ttft_prediction_error_ratio": "Median relative error of recent TTFT predictions.",
     "backend_tpot_prediction_error_ratio": "Median relative error of recent TPOT predictions.",

@@ -101,7 +101,7 @@ class SpareRoom:
 
         def is_over() -> bool:
             return requests > 1 and (
-                requests > replica.slots
+                (replica.requests > 0 and requests > replica.slots)
                 or _kv_usage(replica, tokens) > _EVICT_KV
                 or model.step_s(0.0, requests, replica.context_tokens + tokens) > longest_s
             )
