@@ -138,11 +138,24 @@ class Planner:
             best = min(best, self.search(list(self._offered), best.cost_per_hour), key=_rank)
         return FleetComparison(best, alone)
 
-    def predicted(self, names: Sequence[str], slo: SLO) -> Candidate | None:
+    def predicted(self, names: Sequence[str], slo: SLO, margin: float = 1.0) -> Candidate | None:
         """The optimizer's own answer, unchecked. None if it has none."""
         found = self.capacity(names, slo)
-        fleet, short = self._propose(found, 1.0)
+        fleet, short = self._propose(found, margin)
         return None if short or found.unreachable else fleet
+
+    def margin_of(self, names: Sequence[str], result: SearchResult) -> float:
+        """The multiple of the true rate at which the optimizer predicts what simulation found."""
+        found, margin = self.capacity(names, self._question.slo), 1.0
+        rung = None
+        for _ in range(_RUNGS if result.cost_per_hour < inf and not found.unreachable else 0):
+            fleet, _ = self._propose(found, margin)
+            cost = fleet.cost_per_hour if fleet else inf
+            step = _RUNG if cost < result.cost_per_hour else 1 / _RUNG
+            if cost == result.cost_per_hour or rung not in (None, step):
+                break
+            rung, margin = step, margin * step
+        return margin
 
     def _best_in(self, names: Sequence[str]) -> SearchResult:
         """Among the offerings of one pool."""

@@ -37,7 +37,17 @@ def table(plan: FleetComparison, question: Question) -> Table:
     targets = (("TTFT", slo.ttft_s), ("TPOT", slo.tpot_s))
     limits = ", ".join(f"{name} {duration(limit_s)}" for name, limit_s in targets if limit_s < inf)
     caption = f"SLO: {limits} for {slo.attainment * 100:g}% of requests; tokens count in and out"
-    return Table(caption, ["fleet", "replicas", "$/h", "$/M tokens", "in SLO", "extra cost"], rows)
+    header = ["fleet", "replicas", "$/h", "$/M tokens", "in SLO", "extra cost"]
+    missed = [at for at, (_, result) in enumerate(_results(plan)) if result.problem]
+    return Table(caption, header, rows, None if plan.cheapest.problem else 0, missed)
+
+
+def answer(plan: FleetComparison) -> str:
+    fleet = plan.cheapest.fleet
+    if fleet is None or plan.cheapest.problem:
+        return f"No fleet meets the target. {plan.cheapest.problem}"
+    cost = f"${fleet.cost_per_hour:.2f}/h"
+    return f"Run {describe(fleet.replicas)}, for {cost}: {fleet.attainment:.1%} were in SLO."
 
 
 def problems(plan: FleetComparison) -> list[str]:
@@ -119,12 +129,13 @@ def split_as_json(plan: FleetComparison, split: SplitFleet | None) -> dict[str, 
     }
 
 
-def cost_charts(planner: Planner, question: Question) -> Iterator[str]:
-    """What the optimizer predicts as each target is tightened or loosened."""
+def cost_charts(planner: Planner, plan: FleetComparison, question: Question) -> Iterator[str]:
+    """What each of the table's fleets would come to, were one target tighter or looser."""
     choices = {f"only {pool}": names for pool, names in question.pools.items()}
     if len(choices) > 1:
         choices["cheapest"] = [each.name for each in question.offerings]
-    slo = question.slo
+    slo, results = question.slo, dict(_results(plan))
+    margins = {title: planner.margin_of(names, results[title]) for title, names in choices.items()}
     by_target = {
         "TPOT": {f * slo.tpot_s: replace(slo, tpot_s=f * slo.tpot_s) for f in _SLO_FACTORS},
         "TTFT": {f * slo.ttft_s: replace(slo, ttft_s=f * slo.ttft_s) for f in _SLO_FACTORS},
@@ -134,11 +145,17 @@ def cost_charts(planner: Planner, question: Question) -> Iterator[str]:
             continue
         series = []
         for title, names in choices.items():
-            fleets = {limit_s: planner.predicted(names, each) for limit_s, each in slos.items()}
-            points = [(1000 * limit_s, f.cost_per_hour) for limit_s, f in fleets.items() if f]
+            known, points = results[title].cost_per_hour, []
+            for factor, (limit_s, each) in zip(_SLO_FACTORS, slos.items(), strict=True):
+                fleet = planner.predicted(names, each, margins[title])
+                cost = fleet.cost_per_hour if fleet else inf
+                # What was simulated bounds the rest: a looser target never costs more.
+                cost = known if factor == 1 else (max if factor < 1 else min)(cost, known)
+                points += [(1000 * limit_s, cost)] if cost < inf else []
             series.append(Curve(title, points))
         # A barely reachable target costs so much that it would flatten every other curve.
         ceiling = 6 * min((cost for one in series for _, cost in one.points), default=0) or inf
+        ceiling = max(ceiling, plan.cheapest.cost_per_hour)
         shown = [Curve(s.name, [p for p in s.points if p[1] <= ceiling]) for s in series]
         yield amount_chart(f"Predicted $/h against {target}", f"{target} target, ms", shown)
 

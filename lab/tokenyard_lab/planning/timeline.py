@@ -37,7 +37,32 @@ class Timelines:
                 ]
             )
         header = ["scaling", "in SLO", "shed", "failed", "replicas", "replica hours", "cost $"]
-        return Table("Replicas are paid for while they start and drain", header, rows)
+        names, met = list(self.histories), self._cheapest_first()
+        best = names.index(met[0]) if met and len(names) > 1 else None
+        missed = [at for at, name in enumerate(names) if name not in met]
+        return Table("Replicas are paid for while they start and drain", header, rows, best, missed)
+
+    def answer(self) -> str:
+        target, is_one = f"the target of {self.slo.attainment * 100:g}%", len(self.histories) == 1
+        met = self._cheapest_first()
+        name = met[0] if met else max(self.histories, key=self._attainment)
+        cost = self._cost(self.histories[name])
+        reached = f"{self._attainment(name):.1%} in SLO" + (f" for ${cost:.2f}" if cost else "")
+        if is_one:
+            return f"{name} {'met' if met else 'missed'} {target}, with {reached}."
+        if not met:
+            return f"Every scaling missed {target}. The nearest is {name}, with {reached}."
+        return f"The cheapest scaling that met {target} is {name}, with {reached}."
+
+    def _cheapest_first(self) -> list[str]:
+        """Those that met the target."""
+        met = [name for name in self.histories if self._attainment(name) >= self.slo.attainment]
+        hours = {name: sum(self.histories[name].replica_hours.values()) for name in met}
+        return sorted(met, key=lambda name: self._cost(self.histories[name]) or hours[name])
+
+    def _attainment(self, name: str) -> float:
+        outcomes = self.histories[name].outcomes
+        return sum(each.meets(self.slo) for each in outcomes) / (len(outcomes) or 1)
 
     def as_json(self) -> list[dict[str, object]]:
         return [

@@ -15,7 +15,7 @@ from rich.text import Text
 from tokenyard_lab.report.page import html_page
 from tokenyard_lab.report.results import Report
 from tokenyard_lab.report.tables import Table as Cells
-from tokenyard_lab.report.tables import tables
+from tokenyard_lab.report.tables import answer, tables
 
 _WIDTH_WHEN_PIPED = 200
 
@@ -37,27 +37,31 @@ def check_writable(*paths: Path | None, keep: Path | None = None) -> None:
 
 
 def publish(report: Report, json_path: Path | None = None, html_path: Path | None = None) -> None:
-    print_tables(report.heading, tables(report), report.notes)
+    print_tables(report.heading, answer(report), tables(report), report.notes)
     if json_path:
         json_path.write_bytes(msgspec.json.format(msgspec.json.encode(_json(report))) + b"\n")
     if html_path:
         html_path.write_text(html_page(report), encoding="utf-8")
 
 
-def print_tables(heading: str, shown: Iterable[Cells], notes: Iterable[str]) -> None:
+def print_tables(heading: str, opening: str, shown: Iterable[Cells], notes: Iterable[str]) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _WIDTH_WHEN_PIPED
     console.print(_plain(heading), style="bold")
-    for caption, header, rows in shown:
+    console.print(_plain(opening))
+    for caption, header, rows, best, missed in shown:
         # On a narrow terminal names are folded, and headers wrap at their spaces.
         table = Table(Column(header[0], overflow="fold"), box=box.SIMPLE_HEAD, pad_edge=False)
         table.show_edge, table.collapse_padding = False, True
         for title in header[1:]:
             wrapped = title.replace(" ", "\n", 1)
             table.add_column(wrapped, justify="right", no_wrap=True)
-        for row in rows:
-            table.add_row(*map(_plain, row))
+        if best is not None:
+            table.add_column(no_wrap=True)
+        for at, row in enumerate(rows):
+            style = "bold" if at == best else "red" if at in missed else None
+            table.add_row(*map(_plain, row), *["best"] * (at == best), style=style)
         console.print("", _plain(caption), table, sep="\n")
     for note in notes:
         console.print("", _plain(note), sep="\n")

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenyard_lab.report.charts import Curve, share_chart
 from tokenyard_lab.report.results import SLO, Outcome, Report, Run, Summary
-from tokenyard_lab.report.tables import Table, name, tables
+from tokenyard_lab.report.tables import Table, answer, name, tables
 
 _MOST_CURVES = 7
 _CURVE_POINTS = 200
@@ -28,17 +28,36 @@ figure { margin: 0; width: 520px; max-width: 100% }
 figcaption span { display: inline-block; margin-right: 1rem; font-size: .85rem }
 text { font-size: 12px; fill: currentColor }
 .grid { stroke: #8884 } .limit { stroke: currentColor; stroke-dasharray: 3 3 }
+.answer { font-size: 1.15rem; font-weight: 600 }
+.best { background: #009e7322; font-weight: 600 }
+td small { border: 1px solid; border-radius: .6rem; padding: 0 .4rem; white-space: nowrap }
+.best small { color: #009e73 } .missed small { color: #d55e00 }
+@media (max-width: 700px) {
+  table, tbody { display: block }
+  tr:first-child { display: none }
+  tr + tr { display: grid; grid-template-columns: repeat(3, 1fr); border-bottom: 1px solid #8884 }
+  td, td + td { border: 0; padding: .15rem .3rem; text-align: left; white-space: normal }
+  td:first-child { grid-column: 1 / -1; padding: .4rem .3rem 0; font-weight: 600 }
+  td + td::before { content: attr(data-column); display: block; font-size: .75rem; opacity: .7 }
+}
 """
 
 
 def html_page(report: Report) -> str:
     shown = _runs_to_plot(report)
     charts = list(_charts(report, shown))
-    return page(report.heading, report.notes, tables(report), charts, _backend_table(shown))
+    return page(
+        report.heading, answer(report), report.notes, tables(report), charts, _backend_table(shown)
+    )
 
 
 def page(
-    title: str, notes: Sequence[str], shown: Iterable[Table], charts: Sequence[str], end: str = ""
+    title: str,
+    opening: str,
+    notes: Sequence[str],
+    shown: Iterable[Table],
+    charts: Sequence[str],
+    end: str = "",
 ) -> str:
     """`charts` and `end` are HTML."""
     heading = escape(title)
@@ -47,8 +66,9 @@ def page(
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>{heading}</title><style>{_STYLE}</style></head><body><h1>{heading}</h1>",
-            *(f"<p>{escape(note)}</p>" for note in notes),
+            f'<p class="answer">{escape(opening)}</p>',
             *map(_table, shown),
+            *(f"<p>{escape(note)}</p>" for note in notes),
             '<div class="charts">',
             *charts,
             "</div>",
@@ -110,9 +130,18 @@ def _backend_table(shown: Sequence[tuple[Run, Summary]]) -> str:
 
 
 def _table(table: Table) -> str:
-    rows = [_row(table.header, "th"), *(_row(row, "td") for row in table.rows)]
+    rows = [f"<tr>{''.join(f'<th>{escape(title)}</th>' for title in table.header)}</tr>"]
+    for at, cells in enumerate(table.rows):
+        mark = "best" if at == table.best else "missed" if at in table.missed else ""
+        rows.append(_row(table.header, cells, mark))
     return f"<section><h2>{escape(table.caption)}</h2><table>{''.join(rows)}</table></section>"
 
 
-def _row(cells: Sequence[str], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+def _row(header: Sequence[str], cells: Sequence[str], mark: str) -> str:
+    """On a phone each row is a card, so each cell carries its column's title."""
+    first = f"<td>{escape(cells[0])}{mark and f' <small>{mark}</small>'}</td>"
+    others = (
+        f'<td data-column="{escape(title)}">{escape(cell)}</td>'
+        for title, cell in zip(header[1:], cells[1:], strict=True)
+    )
+    return f'<tr class="{mark}">{first}{"".join(others)}</tr>'

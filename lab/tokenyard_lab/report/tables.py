@@ -1,6 +1,6 @@
 """A report's figures as cells of text, the same in a terminal and on a page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tokenyard_lab.report.results import MOST_REFUSED, PROMPT_LENGTHS, Report, Run, Summary
@@ -13,6 +13,41 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     """The first cell of each is a name; the others are figures."""
+    best: int | None = None
+    """The row to mark, of those that meet the target."""
+    missed: Collection[int] = ()
+    """The rows that do not."""
+
+
+def answer(report: Report) -> str:
+    """The sentence that a report opens with."""
+    target = f"{report.slo.attainment * 100:g}% in SLO with at most {MOST_REFUSED:.0%} refused"
+    pairs = [pair for sweep in report.sweeps.values() for pair in sweep]
+    if not pairs:
+        return "No request was sent."
+    run, summary = max(pairs, key=lambda pair: _merit(report, pair[1]))
+    reached = f"{name(run, summary)} had {summary.attainment:.1%} in SLO"
+    reached += f" and {summary.refused_share:.1%} refused" if summary.refused_share else ""
+    if len(pairs) == 1:
+        verdict = "met" if summary.attains(report.slo) else "missed"
+        return f"The target of {target} was {verdict}: {reached}."
+    if not summary.attains(report.slo):
+        return f"Every run missed the target of {target}. The nearest: {reached}."
+    return f"The best run that met the target of {target}: {reached}."
+
+
+def _merit(report: Report, summary: Summary) -> tuple[bool, float, float]:
+    """In a sweep, the highest rate that attains the target."""
+    attains = summary.attains(report.slo)
+    rate = summary.offered_per_s if attains and report.has_sweep else None
+    return attains, float(f"{rate or 0:.3g}"), summary.attainment
+
+
+def _marks(report: Report, summaries: Sequence[Summary | None]) -> tuple[int | None, list[int]]:
+    met = {at: it for at, it in enumerate(summaries) if it and it.attains(report.slo)}
+    best = max(met, key=lambda at: _merit(report, met[at]), default=None)
+    missed = [at for at in range(len(summaries)) if at not in met]
+    return best if len(summaries) > 1 else None, missed
 
 
 def tables(report: Report) -> Iterator[Table]:
@@ -26,6 +61,7 @@ def tables(report: Report) -> Iterator[Table]:
             *("TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99", "cache hits"),
         ],
         [_run_row(run, summary) for run, summary in pairs],
+        *_marks(report, [summary for _, summary in pairs]),
     )
     lengths = [it for it in PROMPT_LENGTHS if any(it in one.by_prompt_length for _, one in pairs)]
     if len(lengths) > 1:
@@ -40,6 +76,7 @@ def tables(report: Report) -> Iterator[Table]:
             f"and at most {MOST_REFUSED:.0%} refused",
             ["run", "goodput /s", "refused", "prompt tokens/s in SLO", "TTFT p99 at that rate"],
             [_goodput_row(report, label) for label in report.sweeps],
+            *_marks(report, [pair and pair[1] for pair in map(report.best_run, report.sweeps)]),
         )
     errors = [
         [f"{name(run, summary)}: {message}", str(count)]

@@ -143,7 +143,7 @@ def _solve_problem(path: Path, slice_factor: int | None, as_json: bool) -> None:
         return
     rows = [[name, str(count)] for name, count in answer.replicas.items()]
     table = Table(f"At slice factor {problem.slice_factor}", ["GPU", "replicas"], rows)
-    print_tables(f"${answer.cost_per_hour:.2f}/h", [table], [])
+    print_tables(path.name, f"The cheapest mix costs ${answer.cost_per_hour:.2f}/h.", [table], [])
 
 
 def _traffic(
@@ -228,9 +228,10 @@ def _answer(
         }
         typer.echo(json.dumps(output.as_json(found, question) | more, indent=2))
     else:
-        print_tables(title, [table], notes)
+        print_tables(title, output.answer(found), [table], notes)
     if html_path:
-        charts = list(output.cost_charts(planner, question))
-        html_path.write_text(page(title, notes, [table], charts), encoding="utf-8")
+        charts = list(output.cost_charts(planner, found, question))
+        html = page(title, output.answer(found), notes, [table], charts)
+        html_path.write_text(html, encoding="utf-8")
     if found.cheapest.problem:
         raise typer.Exit(1)

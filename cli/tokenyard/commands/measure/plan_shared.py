@@ -105,8 +105,13 @@ def run(
         for it in loaded.pools
         for most in [it.spec.max_gpus]
     ]
+    missed = [at for at, each in enumerate(results.values()) if each.problem]
+    opening = "Every Model fits, and is predicted to meet its target."
+    if missed:
+        unfit = ", ".join(name for name, each in results.items() if each.problem)
+        opening = f"These do not fit, or cannot meet their targets: {unfit}."
     tables = [
-        Table("Models", ["Model", "requests/s", "replicas", "$/h", "fits"], rows),
+        Table("Models", ["Model", "requests/s", "replicas", "$/h", "fits"], rows, None, missed),
         Table("Pools", ["pool", "GPUs", "maxGPUs"], usage),
         *sharing.tables(),
     ]
@@ -116,9 +121,10 @@ def run(
         answer = {"cost_per_hour": plan.cost_per_hour, "gpus": plan.gpus, "models": fleets}
         typer.echo(json.dumps(answer | {"sharing": sharing.as_json(), "notes": notes}, indent=2))
     else:
-        print_tables(title, tables, [*problems, *notes])
+        print_tables(title, opening, tables, [*problems, *notes])
     if html_path:
-        html_path.write_text(page(title, [*problems, *notes], tables, []), encoding="utf-8")
+        html = page(title, opening, [*problems, *notes], tables, [])
+        html_path.write_text(html, encoding="utf-8")
     if problems:
         raise typer.Exit(1)
 

@@ -100,13 +100,13 @@ def run(
         if history.batch:
             notes.append(f"{label}: {history.batch.describe()}")
         notes += [f"{label}: {why.message}" for why in bound[-1:]]
-    print_tables(title, [timelines.table()], notes)
+    print_tables(title, timelines.answer(), [timelines.table()], notes)
     if json_path:
         figures = {"title": title, "simulated": True, "runs": timelines.as_json(), "notes": notes}
         encoded = msgspec.json.encode(figures, enc_hook=lambda number: number.tolist())
         json_path.write_bytes(msgspec.json.format(encoded) + b"\n")
     if html_path:
-        html = page(title, notes, [timelines.table()], list(timelines.charts()))
+        html = page(title, timelines.answer(), notes, [timelines.table()], list(timelines.charts()))
         html_path.write_text(html, encoding="utf-8")
 
 

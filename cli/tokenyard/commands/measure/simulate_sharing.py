@@ -115,22 +115,50 @@ def run(
         ]
         for each in models
     ]
+    missing = [[it.name for it in models if _misses(it, each)] for each in histories.values()]
+    met = [at for at, names in enumerate(missing) if not names]
+    best = min(met, key=lambda at: float(totals[at][2]), default=None)
+    opening = f"Shared, they take {totals[0][2]} GPU hours, against {totals[1][2]} unshared, and "
+    opening += (
+        f"these miss their targets: {', '.join(missing[0])}."
+        if missing[0]
+        else "all meet their targets."
+    )
+    missed_ways = [at for at, names in enumerate(missing) if names]
+    missed = [at for at, each in enumerate(models) if each.name in missing[0]]
     tables = [
-        Table("All Models", ["", "in SLO", "GPU hours", "cost $", "starts", "wakes"], totals),
-        Table("Each Model", ["Model", "requests", "in SLO", "if unshared", "at the end"], rows),
+        Table(
+            "All Models",
+            ["", "in SLO", "GPU hours", "cost $", "starts", "wakes"],
+            totals,
+            best,
+            missed_ways,
+        ),
+        Table(
+            "Each Model",
+            ["Model", "requests", "in SLO", "if unshared", "at the end"],
+            rows,
+            None,
+            missed,
+        ),
     ]
     title = f"{len(models)} Models for {duration_s / 3600:.3g} h (simulated)"
     notes = [
         f"An engine takes {models[0].fleet.startup_s:g} s to start. Speeds and wake times are "
         "estimated from config.json and data sheets."
     ]
-    print_tables(title, tables, notes)
+    print_tables(title, opening, tables, notes)
     if json_path:
         answer = {"title": title, "simulated": True, "runs": runs, "notes": notes}
         encoded = msgspec.json.encode(answer, enc_hook=lambda number: number.tolist())
         json_path.write_bytes(msgspec.json.format(encoded) + b"\n")
     if html_path:
-        html_path.write_text(page(title, notes, tables, []), encoding="utf-8")
+        html_path.write_text(page(title, opening, notes, tables, []), encoding="utf-8")
+
+
+def _misses(model: SimulatedModel, history: JointHistory) -> bool:
+    outcomes, slo = history.models[model.name].outcomes, model.scenario.slo
+    return sum(each.meets(slo) for each in outcomes) < slo.attainment * len(outcomes)
 
 
 def _attainment(model: SimulatedModel, history: JointHistory) -> str:
