@@ -11,6 +11,7 @@ from tokenyard_core.kube.priority_classes import PriorityClass
 from tokenyard_core.kube.resources import HOST_PODS, engine_container
 from tokenyard_core.wire.host import EndpointState, HostState
 from tokenyard_operator.cluster.kinds import REPLICA_SETS
+from tokenyard_operator.cluster.nodes import NodeHardware
 from tokenyard_operator.cluster.pods import HostPod
 
 START_S = 10
@@ -24,7 +25,7 @@ class SharingWorld(BusyWorld):
         super().__init__()
         self.pool("h100", accelerator="H100", pricePerHour=4, **pool)
         self.objects, self.host_pods, self.started_at, self.may_stop = {}, {}, {}, set()
-        self.pod_status, self.classes = READY, []
+        self.pod_status, self.classes, self.hardware = READY, [], []
         self._skipped = timedelta()
         self._names, self._available = count(), set()
 
@@ -60,6 +61,7 @@ class SharingWorld(BusyWorld):
             pod.uid: HostState(0, {it.name: self._state(pod, it) for it in pod.host.endpoints})
             for pod in self.cluster.host_pods.values()
         }
+        known["nodes"] = self.hardware
         guests = self.planned.guests if self.planned else {}
         plans = super().step(
             host_states=states, guests=guests, priority_classes=self.classes, **known
@@ -298,6 +300,16 @@ def test_a_host_waits_for_a_node_for_as_long_as_it_takes():
 
     assert (plan.reason, set(world.cluster.host_pods)) == ("Unschedulable", pods)
     assert "Insufficient memory" in plan.message
+
+
+def test_a_host_whose_node_dies_is_replaced_without_waiting_for_kubernetes(world):
+    (pod,) = world.host_pods.values()
+    pod |= {"spec": pod["spec"] | {"nodeName": "dead"}, "status": {"phase": "Running"}}
+    world.hardware = [NodeHardware({}, {"nvidia.com/gpu": 1}, "dead", {}, False, True)]
+    world.may_stop = {"a", "b"}
+
+    assert {each.reason for each in world.settle().values()} == {"Ready"}
+    assert pod not in world.host_pods.values()
 
 
 def test_when_its_pool_goes_a_host_serves_until_its_successor_does(world):
