@@ -48,6 +48,15 @@ class AdminPorts:
         raise AdminError(f"no answer from {self.urls[0]} ({reason}). Is it a gateway's admin port?")
 
 
+@dataclass(frozen=True, slots=True)
+class GatewayPod:
+    namespace: str
+    name: str
+    port: int
+    """Its admin port."""
+    key: str
+
+
 def refusal(reply: httpx.Response) -> AdminError:
     advice = f" Set {KEY_VARIABLE} to the admin key." if reply.status_code == 401 else ""
     return AdminError(f"{_error(reply, 'message')}{advice}")
@@ -62,26 +71,44 @@ def _error(reply: httpx.Response, field: str) -> str | None:
 
 @contextlib.asynccontextmanager
 async def admin_ports(urls: Sequence[str], namespace: str | None) -> AsyncIterator[AdminPorts]:
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise AdminError(f"{KEY_VARIABLE} must be one line of ASCII")
-    if not (urls or namespace) and (local := _on_this_machine()):
+    key = _given_key()
+    if not (urls or namespace) and (local := on_this_machine()):
         urls, key = [local["url"]], local["key"]
     if urls:
         roots = [_root(url) for url in urls]
         async with httpx.AsyncClient(trust_env=False, timeout=_TIMEOUT_S) as http:
             yield AdminPorts(http, roots, key, {})
         return
+    async with _cluster("Start `tokenyard up`, choose a cluster, or give --admin-url") as reached:
+        client, credentials = reached
+        pods = await _gateway_pods(client, namespace)
+        key = key or await _key_of(client, pods[0])
+        paths = [_through_api_server(pod) for pod in pods]
+        yield AdminPorts(client.http, paths, key, await credentials.headers())
+
+
+async def ready_gateway(namespace: str | None) -> GatewayPod:
+    async with _cluster("Start `tokenyard up`, or choose a cluster") as (client, _):
+        pod = (await _gateway_pods(client, namespace))[0]
+        key, metadata = _given_key() or await _key_of(client, pod), pod["metadata"]
+        return GatewayPod(metadata["namespace"], metadata["name"], admin_port(pod) or 0, key)
+
+
+@contextlib.asynccontextmanager
+async def _cluster(advice: str) -> AsyncIterator[tuple[Client, Credentials]]:
     try:
         credentials = Credentials.from_environment()
         async with contextlib.aclosing(Client(credentials)) as client:
-            pods = await _gateway_pods(client, namespace)
-            key = key or await _key_of(client, pods[0])
-            paths = [_through_api_server(pod) for pod in pods]
-            yield AdminPorts(client.http, paths, key, await credentials.headers())
+            yield client, credentials
     except (ConfigurationError, ApiError) as error:
-        advice = "Start `tokenyard up`, choose a cluster, or give --admin-url"
         raise AdminError(f"no gateway was found: {error}. {advice}.") from None
+
+
+def _given_key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise AdminError(f"{KEY_VARIABLE} must be one line of ASCII")
+    return key
 
 
 @contextlib.contextmanager
@@ -98,7 +125,7 @@ def announced(url: str, key: str) -> Iterator[None]:
             path.unlink()
 
 
-def _on_this_machine() -> dict[str, str] | None:
+def on_this_machine() -> dict[str, str] | None:
     """The newest `tokenyard up` that still runs."""
     notes = (state_folder() / "running").glob("*.json")
     for path in sorted(notes, key=_age):

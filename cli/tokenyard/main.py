@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from tokenyard.commands.batch import batch
+from tokenyard.commands.dashboard import dashboard
 from tokenyard.commands.diagnose import diagnose
 from tokenyard.commands.drill import drill
 from tokenyard.commands.explain import explain
@@ -63,7 +64,7 @@ def main(
 
 _PANELS: dict[str, list[Callable[..., None] | typer.Typer]] = {
     "Serve": [up, batch, validate, render, keys, kv_config],
-    "Operate": [preflight, status, explain, usage, diagnose, drill],
+    "Operate": [preflight, status, dashboard, explain, usage, diagnose, drill],
     "Plan and measure": [plan, simulate, bench],
     "Parts of an installation": [gateway, operator, agent, engine, facts, fetch, sidecar, inject],
 }

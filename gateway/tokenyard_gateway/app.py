@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tokenyard_core.specs import ModelRoute, Tenant
+from tokenyard_core.specs import GPUPool, ModelRoute, Tenant
 from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_gateway.batches import api as batch_api
 from tokenyard_gateway.batches.sending import Outlet
@@ -64,6 +64,7 @@ class Gateway:
         self.request_log = RequestLog(settings)
         self.tenant_names: list[str] = []
         self.gpu_faults: Mapping[str, Sequence[Finding]] = {}
+        self.pools: Sequence[GPUPool] = ()
         self.site = Site(
             handle=self._handle,
             screen=self._screen,
@@ -99,11 +100,13 @@ class Gateway:
         tenants: Sequence[Tenant] = (),
         routes: Sequence[ModelRoute] = (),
         gpu_faults: Mapping[str, Sequence[Finding]] = {},
+        pools: Sequence[GPUPool] = (),
         *,
         is_partial: bool = False,
     ) -> None:
         self.tenant_names = [tenant.name for tenant in tenants]
         self.gpu_faults = gpu_faults
+        self.pools = pools
         self._directory.update(tenants)
         self.catalogue.is_partial = is_partial
         self.catalogue.publish(models, routes)

@@ -1,21 +1,19 @@
-"""`status`, `explain` and the dashboard in headless Chromium, on one `tokenyard up`."""
+"""`status`, `explain`, `dashboard` and the page itself, on one `tokenyard up`."""
 
 import hashlib
 import json
 import os
-import shutil
+import re
 import subprocess
 import sys
 
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.laptop import UP, Up
-from tests.support.programs import required
 from tests.support.release import manifest
-from tools.cache import Unavailable
-from tools.processes import Process
+from tools.processes import Process, free_port
 
 MARKUP = "<img src=x onerror=alert(1)>[red]"
 
@@ -52,10 +50,11 @@ def test_status_and_explain_find_the_fleet_by_themselves(up):
     reply = up.client.post("/completions", json=body)
     request_id, pod = reply.headers["x-request-id"], reply.headers["x-tokenyard-backend"]
 
-    told, shown = run(up, "explain", request_id).stdout, run(up, "status").stdout
+    told, shown = run(up, "explain", request_id[:8]).stdout, run(up, "status").stdout
     overview = json.loads(run(up, "status", "--json").stdout)
 
     assert f"it went to {pod}." in told
+    assert run(up, "dashboard").stdout.strip() == up.says(r"Dashboard: (\S+)")[1]
     assert all(words in told for words in ("chat-1", "chat-2", "predicted TTFT", "within 30.00 s"))
     assert all(words in shown for words in ("chat (simulated)", "h100/tp1 2/2", "6.00", "search"))
     assert overview["models"][0]["traffic"]["attainment"] == 1
@@ -80,18 +79,6 @@ def test_status_keeps_watching(up, spawn):
     watcher.wait_until(lambda: watcher.output().count('{"models"') >= 2, "a second overview")
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with required():
-        if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-            raise Unavailable("chromium is not on PATH")
-    # No name resolves, so the browser can call nothing but the page's own address.
-    offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=30_000)
-        yield playwright.chromium.launch(executable_path=program, args=offline)
-
-
 def test_the_dashboard_asks_for_the_key_shows_the_fleet_and_explains_a_chat(up, browser):
     url, key = up.says(r"Dashboard: (\S+)#key=(\S+)").groups()
     page, requested, errors = browser.new_page(), [], []
@@ -104,17 +91,22 @@ def test_the_dashboard_asks_for_the_key_shows_the_fleet_and_explains_a_chat(up, 
 
     page.get_by_label("Admin key").fill(key)
     page.keyboard.press("Enter")
+    page.get_by_role("link", name="chat", exact=True).click()
     for words in "h100/tp1 2/2", "$6.00/h", "chat-2", "Fixed":
-        expect(page.locator("#models")).to_contain_text(words)
-    expect(page.locator("#tenants")).to_contain_text("search")
+        expect(page.locator("#page")).to_contain_text(words)
+    for tab, words in ("Tenants", "search"), ("Pools", "2 GPUs"):
+        page.get_by_role("link", name=tab).click()
+        expect(page.locator("#page")).to_contain_text(words)
+    page.get_by_role("link", name="Chat", exact=True).click()
     page.get_by_label("Message").fill("Hello")
     page.keyboard.press("Enter")
 
-    expect(page.locator("#record")).to_contain_text("answered. It was expected")
+    expect(page.locator("#record")).to_contain_text(re.compile(r"Sent to chat-\d\. It was"))
     assert len(page.locator("#turns p").last.inner_text()) > 100
     assert page.locator("#record tr").count() == 3
     assert not errors
     assert all(each.startswith(url) for each in requested)
+    page.close()
 
 
 def test_names_and_answers_stay_text(up, browser):
@@ -129,7 +121,12 @@ def test_names_and_answers_stay_text(up, browser):
     page.route("**/overview", hostile_overview)
     page.route("**/chat", lambda route: route.fulfill(body=f"data: {answer}\n\n"))
     page.goto(up.says(r"Dashboard: (\S+)")[1])
-    expect(page.locator("#models")).to_contain_text(MARKUP)
+    for address in "models", "model?name=chat", "pools", "tenants", f"model?name={MARKUP}":
+        page.evaluate("address => { location.hash = address }", address)
+        expect(page.locator("body")).to_have_attribute("data-page", address.partition("?")[0])
+        expect(page.locator("#page")).to_contain_text(MARKUP)
+        assert page.locator("img").count() == 0
+    page.get_by_role("link", name="Chat", exact=True).click()
     page.get_by_label("Message").fill(MARKUP)
     page.keyboard.press("Enter")
 
@@ -137,3 +134,23 @@ def test_names_and_answers_stay_text(up, browser):
     assert page.locator("img").count() == 0
     assert "key" not in page.url
     page.unroute_all(behavior="ignoreErrors")
+    page.close()
+
+
+def test_an_open_page_outlives_a_restart_and_no_replica_is_not_starting(browser, spawn, tmp_path):
+    model = {"source": "hf://meta-llama/Llama-3.1-8B-Instruct", "engine": {"name": "simulated"}}
+    (tmp_path / "m.yaml").write_text(yaml.dump(manifest("Model", "off", model | {"replicas": 0})))
+    command = [*UP, f"--port={free_port()}", "-f", tmp_path / "m.yaml"]
+    env = {"HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path)}
+    first, page = Up(spawn(command, env=env)), browser.new_page()
+    page.goto(first.says(r"Dashboard: (\S+)")[1])
+    expect(page.locator("#models")).to_contain_text("ScaledToZero")
+
+    first.process.stop()
+    expect(page.locator("#health")).to_have_text("The gateway does not answer")
+    spawn(command, env=env)
+
+    expect(page.locator("#health")).to_have_text("All healthy")
+    [kept] = (tmp_path / "tokenyard/dashboards").iterdir()
+    assert kept.stat().st_mode & 0o077 == 0
+    page.close()

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -58,6 +59,9 @@ def test_a_fault_is_survived_and_measured(up, fault, evidence):
     assert result["requests_lost"] == 0
     assert 0 <= result["detect_s"] < result["recover_s"]
     up.says(f"{result['target']}.*{evidence}")
+    url, key = up.says(r"Dashboard: (\S+)#key=(\S+)").groups()
+    overview = partial(up.client.get, f"{url}overview", headers={"x-api-key": key})
+    wait_until(lambda: not overview().json()["gpu_faults"], "the drilled fault to clear")
 
 
 def test_a_drill_that_is_killed_leaves_no_fault_behind(up, spawn):

@@ -8,12 +8,14 @@ from tokenyard.commands.options import AdminUrls, InstalledIn, exit_on
 
 
 def explain(
-    request_id: Annotated[str, typer.Argument(help="The reply's x-request-id header.")],
+    request_id: Annotated[
+        str, typer.Argument(help="The reply's x-request-id header, or its start.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     admin_url: AdminUrls = None,
     namespace: InstalledIn = None,
 ) -> None:
-    """Explain one request: its wait, the pods considered, the choice, and what happened.
+    """Explain one request: the target that it missed, where its time went, and why that pod.
 
     It asks a running `tokenyard up`, or else every gateway of the current cluster.
     """
@@ -23,7 +25,7 @@ def explain(
     from rich.console import Console
 
     from tokenyard.admin_ports import AdminError, admin_ports, refusal
-    from tokenyard.views import record_view
+    from tokenyard.views.explain import record_view
     from tokenyard_core.wire.admin_paths import REQUESTS_PATH
     from tokenyard_core.wire.request_record import RequestRecord
 
@@ -39,7 +41,7 @@ def explain(
                 "no gateway remembers that request. Each keeps the last 20,000 that have ended, "
                 "and slow or failed ones for longer, until it restarts."
             )
-        raise refusal(replies[0])
+        raise refusal(next(each for each in replies if each.status_code != 404))
 
     with exit_on(AdminError, msgspec.DecodeError, status=1):
         records = sorted(asyncio.run(read()), key=lambda record: record.at)

@@ -16,7 +16,7 @@ def status(
     admin_url: AdminUrls = None,
     namespace: InstalledIn = None,
 ) -> None:
-    """Show the fleet at a glance: models, replicas, latency, cost, tenants and faults.
+    """Show the fleet at a glance, trouble first: models, pools, tenants and batches.
 
     It asks a running `tokenyard up`, or else every gateway of the current cluster.
     """
@@ -29,9 +29,10 @@ def status(
     from rich.text import Text
 
     from tokenyard.admin_ports import AdminError, admin_ports, refusal
-    from tokenyard.views import overview_view
+    from tokenyard.views.status import overview_view
     from tokenyard_core.wire.admin_paths import OVERVIEW_PATH
-    from tokenyard_core.wire.overview import Overview, merged
+    from tokenyard_core.wire.overview import Overview
+    from tokenyard_core.wire.overview.merging import merged
 
     async def read() -> Overview:
         async with admin_ports(admin_url or (), namespace) as ports:

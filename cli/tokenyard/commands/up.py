@@ -38,12 +38,12 @@ def up(
     Clients need one of the comma-separated keys in TOKENYARD_API_KEY, if that is set.
     """
     import os
-    import secrets
     import sys
     import tempfile
 
     import uvloop
 
+    from tokenyard.dashboard.address import recall
     from tokenyard.laptop.desired_state import LOOPBACK, desired_state
     from tokenyard.laptop.folders import facts_folder, state_folder
     from tokenyard.laptop.manifest_watch import ManifestWatch
@@ -77,12 +77,13 @@ def up(
         cors_origins = origins_from(cors_origin or ())
     with parsing("--files"):
         files_url = files_url_from(files_url or str(state_folder() / "files"))
+    dashboard = recall(port)
     settings = Settings(
         host=LOOPBACK,
         port=port,
-        admin_port=0,
+        admin_port=dashboard.port,
         api_keys=tuple(filter(None, keys)),
-        admin_key=os.environ.get("TOKENYARD_ADMIN_KEY", "").strip() or secrets.token_hex(16),
+        admin_key=os.environ.get("TOKENYARD_ADMIN_KEY", "").strip() or dashboard.key,
         state_dir=state_folder(),
         files_url=files_url,
         media_hosts=media_hosts,

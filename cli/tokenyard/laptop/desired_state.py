@@ -108,6 +108,7 @@ class DesiredState:
     """By role, for those that may share a GPU."""
     guest_templates: Mapping[tuple[str, str], ReplicaTemplate] = field(default_factory=dict)
     """By role and pool: what such a role is on one GPU, before it is given its share."""
+    declared_pools: Sequence[GPUPool] = ()
 
 
 EMPTY = DesiredState(roles={}, pools=(), served={}, seniority=(), notes=())
@@ -179,6 +180,7 @@ def desired_state(loaded: Loaded, readings: Readings, before: DesiredState = EMP
     return DesiredState(
         roles=roles,
         pools=[pool_of(pool) for pool in pools],
+        declared_pools=loaded.pools,
         served=served,
         seniority=seniority,
         notes=notes,

@@ -122,7 +122,8 @@ class LocalDrills:
         self, request: DrillRequest, process: GuardedProcess, writer: asyncio.StreamWriter
     ) -> None:
         _write(writer, RESTORED)  # The gateway shows all that there is to see.
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as repair:
+            repair.callback(self._supervisor.gpu_faults.pop, request.replica, None)
             gpu = PretendGpu(Path(folder))
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(self._watch(gpu, request.replica))

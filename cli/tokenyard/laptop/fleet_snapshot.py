@@ -31,6 +31,8 @@ def fleet_snapshot(
             if (it := each.backend) and each.template.demand_name == demand_name
         ]
         standing = _failures([each for each in replicas if each.template.model == name])
+        if model.spec.replicas == 0 and not (backends or standing.reason):
+            standing = Standing("ScaledToZero", "It has no replica, as spec.replicas asks.")
         advice = RoleAdvice(facts=desired.facts.get(name), standing=standing)
         if decision := decisions.get(name):
             advice = replace(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tokenyard.admin_ports import KEY_VARIABLE, announced
+from tokenyard.dashboard.address import DashboardAddress, remember
 from tokenyard.laptop.console import request_to_paste, say, warn
 from tokenyard.laptop.desired_state import EMPTY, DesiredState, desired_state
 from tokenyard.laptop.manifest_watch import ManifestWatch
@@ -51,8 +52,10 @@ async def serve_locally(
         admin_url, admin_key = f"http://{settings.host}:{admin_port}", settings.admin_key or ""
         metrics_url = f"{admin_url}/metrics"
         cleanup.enter_context(announced(admin_url, admin_key))
-        # A key of the user's own is not printed. The page then asks for it.
+        # A key of the user's own is neither printed nor kept. The page then asks for it.
         is_theirs = admin_key == os.environ.get(KEY_VARIABLE, "").strip()
+        if settings.port:
+            remember(port, DashboardAddress(admin_port, "" if is_theirs else admin_key))
         say(f"Endpoint: {url}/v1")
         say(f"Dashboard: {admin_url}/" + ("" if is_theirs else f"#key={admin_key}"))
         say(f"Metrics: {metrics_url}")

@@ -54,7 +54,7 @@ class Supervisor:
         """Also the last holders of names that were given up, whose replicas may still serve."""
         self._announced: set[str] = set()
         self.gpu_faults: dict[str, Sequence[Finding]] = {}
-        """By replica. Only drills cause any."""
+        """By replica. Only drills cause any, and each ends with its drill."""
         self.plan_lock = asyncio.Lock()
         """Nothing is scaled, started or retired while someone else holds it."""
         self._numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
@@ -180,7 +180,8 @@ class Supervisor:
             self._plan.decisions,
             self._explanations,
         )
-        self._publish(self._fleet, self.desired.tenants, self.desired.routes, dict(self.gpu_faults))
+        desired, faults = self.desired, dict(self.gpu_faults)
+        self._publish(self._fleet, desired.tenants, desired.routes, faults, desired.declared_pools)
         for model in self._fleet:
             if model.backends and model.name not in self._announced:
                 self._announced.add(model.name)

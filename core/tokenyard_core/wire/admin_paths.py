@@ -2,3 +2,4 @@
 
 OVERVIEW_PATH = "/overview"
 REQUESTS_PATH = "/requests"
+SEARCH_PATH = "/requests/search"

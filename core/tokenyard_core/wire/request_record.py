@@ -32,6 +32,9 @@ class AttemptRecord(Struct, gc=False):
     why: str = ""
     wake_s: float = 0.0
     """How long it waited there for the engine to wake. `predicted_ttft_s` is for what followed."""
+    paused_at_s: float = 0.0
+    pause_s: float = 0.0
+    """The longest time without a token, after the first."""
 
 
 class RequestRecord(Struct, gc=False):
@@ -59,6 +62,8 @@ class RequestRecord(Struct, gc=False):
     slo_ttft_s: float | None = None
     slo_tpot_s: float | None = None
     attempts: Sequence[AttemptRecord] = field(default=(), name="tries")
+    limit: str | None = None
+    """What a tenant that was refused with a 429 was told."""
 
     @property
     def queue_s(self) -> float:

@@ -1,67 +1,99 @@
-"""The dashboard's files, and the data behind it. The files are public, and hold no data."""
+"""The data behind the dashboard, `status` and `explain`. All of it needs the admin key."""
 
 import time
-from importlib.resources import files
+from typing import get_args
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from tokenyard_core.wire.admin_paths import OVERVIEW_PATH, REQUESTS_PATH
-from tokenyard_core.wire.request_record import why_chosen
+from tokenyard_core.wire.admin_paths import OVERVIEW_PATH, REQUESTS_PATH, SEARCH_PATH
+from tokenyard_core.wire.explanation import Outcome, latencies, outcome, timeline, verdict
+from tokenyard_core.wire.overview import BudgetView, Overview
+from tokenyard_core.wire.overview.health import judged
+from tokenyard_core.wire.request_record import RequestRecord, why_chosen
 from tokenyard_gateway.admin.auth import check_admin
 from tokenyard_gateway.admin.batches import batch_views
 from tokenyard_gateway.admin.overview import overview
+from tokenyard_gateway.admin.pools import pool_views
+from tokenyard_gateway.admin.request_search import ANY, MAX_ROWS, TROUBLE, Search, search
 from tokenyard_gateway.app import Gateway
-from tokenyard_gateway.errors import GatewayError
+from tokenyard_gateway.errors import GatewayError, bad_request
 from tokenyard_gateway.pacing import paced
+from tokenyard_gateway.tenancy.budgets import Purse
 
 _MAX_RECORDS_SHOWN = 8
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/dashboard.css": ("dashboard.css", "text/css"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("main", "dom", "fleet", "chat")
-    },
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
+_OUTCOMES = (TROUBLE, ANY, *get_args(Outcome))
 
 
 def insight_routes(gateway: Gateway) -> APIRouter:
     routes, started_at, key = APIRouter(), time.time(), gateway.settings.admin_key
 
-    async def file(request: Request) -> Response:
-        name, kind = _FILES[request.scope["path"]]
-        content = files(__package__).joinpath("dashboard", name).read_bytes()
-        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
-
-    for path in _FILES:
-        routes.add_api_route(path, file, include_in_schema=False)
-
     @routes.get(OVERVIEW_PATH)
     async def fleet(request: Request) -> Response:
         check_admin(dict(request.headers.raw), key)
-        known = gateway.catalogue.roles, gateway.tenant_names, gateway.gpu_faults
-        view = await overview(*known, gateway.request_log, started_at, time.time())
+        view = judged(await _whole_overview(gateway, started_at))
         models = [msgspec.Raw(msgspec.json.encode(each)) async for each in paced(view.models)]
-        return _json(msgspec.structs.replace(view, models=models, batches=batch_views(gateway)))
+        return _json(msgspec.structs.replace(view, models=models))
 
     @routes.get(REQUESTS_PATH)
     async def records(request: Request, id: str = "") -> Response:
         check_admin(dict(request.headers.raw), key)
-        if not (found := gateway.request_log.find(id)[-_MAX_RECORDS_SHOWN:]):
+        if not (found := gateway.request_log.find(id)):
             message = "This gateway has not answered that request, or no longer remembers it."
             raise GatewayError(404, "request_not_found", message)
-        for record in found:
-            for each in record.attempts:
-                each.why = why_chosen(each, record.policy)
-        return _json(found)
+        if len(ids := sorted({record.id for record in found})) > 1:
+            message = f"{len(ids):,} ids start so, such as {ids[0]} and {ids[1]}. Give more of it."
+            raise GatewayError(409, "ambiguous_id", message)
+        return _json([_explained(record) for record in found[-_MAX_RECORDS_SHOWN:]])
+
+    @routes.get(SEARCH_PATH)
+    async def rows(
+        request: Request, outcome: str = TROUBLE, model: str = "", tenant: str = "", limit: int = 50
+    ) -> Response:
+        check_admin(dict(request.headers.raw), key)
+        if outcome not in _OUTCOMES:
+            raise bad_request(f"'outcome' must be one of {', '.join(_OUTCOMES)}.", "outcome")
+        if not 0 < limit <= MAX_ROWS:
+            raise bad_request(f"'limit' must be from 1 to {MAX_ROWS}.", "limit")
+        return _json(await search(gateway.request_log, Search(outcome, model, tenant, limit)))
 
     return routes
+
+
+async def _whole_overview(gateway: Gateway, started_at: float) -> Overview:
+    catalogue, purses = gateway.catalogue, gateway.budgets.purses
+    known = catalogue.roles, gateway.tenant_names, gateway.gpu_faults
+    view = await overview(*known, gateway.request_log, started_at, time.time())
+    return msgspec.structs.replace(
+        view,
+        tenants=[
+            msgspec.structs.replace(it, budget=_budget(purses[it.name]))
+            if it.name in purses
+            else it
+            for it in view.tenants
+        ],
+        batches=batch_views(gateway),
+        pools=pool_views(gateway.pools, view.models),
+        routes=sorted(catalogue.routes.served),
+        is_partial=catalogue.is_partial or not catalogue.loaded,
+    )
+
+
+def _budget(purse: Purse) -> BudgetView:
+    spent = purse.spent if purse.is_known else None
+    return BudgetView(purse.budget.amount, purse.budget.period, spent, purse.renews_on)
+
+
+def _explained(record: RequestRecord) -> dict[str, object]:
+    for each in record.attempts:
+        each.why = why_chosen(each, record.policy)
+    return {
+        **msgspec.to_builtins(record),
+        "outcome": outcome(record),
+        "verdict": verdict(record),
+        "latencies": latencies(record),
+        "timeline": timeline(record),
+    }
 
 
 def _json(value: object) -> Response:

@@ -1,5 +1,6 @@
 """From records and the fleet to the overview. No I/O."""
 
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +13,7 @@ from tokenyard_core.wire.overview import (
     TenantView,
     Traffic,
 )
+from tokenyard_core.wire.overview.health import is_faulty
 from tokenyard_core.wire.request_record import RequestRecord
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.model import LiveModel
@@ -54,8 +56,15 @@ async def overview(
         models,
         [_tenant(name, by_tenant[name], window_s) async for name in paced(sorted(by_tenant))],
         dict(faults),
-        list(request_log.notable)[: -_MAX_NOTABLE_SHOWN - 1 : -1],
+        _notable(request_log),
     )
+
+
+def _notable(request_log: RequestLog) -> list[RequestRecord]:
+    """With only the last refusal of each tenant that is at a limit."""
+    limited = {record.tenant: record for record in request_log.limited}
+    latest = [*list(request_log.notable)[-_MAX_NOTABLE_SHOWN:], *limited.values()]
+    return sorted(latest, key=lambda it: -it.ended_at)[:_MAX_NOTABLE_SHOWN]
 
 
 def _model(
@@ -68,54 +77,61 @@ def _model(
 ) -> ModelView:
     window_s = min(known_s, _WINDOW_S)
     spec, pods, standing = model.spec, model.pods.values(), model.spec.standing
-    ready = Counter(pod.backend.offering or "default" for pod in pods if not pod.engine)
-    wanted = standing.replicas
-    is_asleep = spec.may_sleep and not any(wanted.values())
+    last_minute = [it for it in records if now - it.ended_at < window_s]
+    used = {attempt.backend for it in last_minute for attempt in it.attempts}
     requests = {it.name: it.in_flight + it.other_in_flight for it in model.router.snapshot()}
+    views = [_pod(pod, requests.get(pod.name, 0), was_used=pod.name in used) for pod in pods]
+    replicas = [pod for pod in views if not pod.host]
+    ready = Counter(pod.offering or "default" for pod in replicas if not is_faulty(pod))
+    wanted = standing.replicas or Counter(pod.offering or "default" for pod in replicas)
+    is_asleep = spec.may_sleep and not any(wanted.values())
     return ModelView(
         name=name,
         engine=spec.engine,
-        state=standing.reason or ("Ready" if pods else "Asleep" if is_asleep else "Starting"),
+        reason=standing.reason or ("Ready" if pods else "Asleep" if is_asleep else "Starting"),
         message=standing.message,
         slo_ttft_s=model.slo_ttft_s,
         slo_tpot_s=model.slo_tpot_s,
         slo_attainment=spec.slo_attainment,
-        traffic=_traffic([it for it in records if now - it.ended_at < window_s], window_s),
+        traffic=_traffic(last_minute, window_s),
         history=_history(records, known_s, now) if records else quiet_history,
         queued=model.router.waiting + model.admission.held + len(model.router.awaited_contexts),
         cache_hits=_cache_hits(model, records),
         cost_per_hour=model.cost_per_hour,
         pools=_counts(_by_pool(ready), _by_pool(wanted)),
         offerings=_counts(ready, wanted),
-        pods=[
-            PodView(
-                pod.name,
-                pod.backend.pool or "default",
-                pod.backend.offering,
-                _state(pod),
-                requests.get(pod.name, 0),
-                pod.stats.kv_usage,
-                len(pod.sidecar.loaded) if pod.sidecar else None,
-                pod.backend.hosted.host.name if pod.backend.hosted else None,
-                pod.engine.wakes if pod.engine else None,
-            )
-            for pod in pods
-        ],
+        pods=views,
         decisions=list(reversed(model.decisions)),
         adapters=[each.ref.name for each in spec.adapters],
+    )
+
+
+def _pod(pod: Pod, requests: int, *, was_used: bool) -> PodView:
+    quiet_s = asyncio.get_running_loop().time() - pod.busy_at
+    return PodView(
+        name=pod.name,
+        pool=pod.backend.pool or "default",
+        offering=pod.backend.offering,
+        state=_state(pod),
+        requests=requests,
+        kv_usage=pod.stats.kv_usage,
+        adapters=len(pod.sidecar.loaded) if pod.sidecar else None,
+        host=pod.backend.hosted.host.name if pod.backend.hosted else None,
+        wakes=pod.engine.wakes if pod.engine else None,
+        cost_per_hour=pod.cost_per_hour,
+        is_idle=not (requests or was_used) and quiet_s >= _WINDOW_S,
     )
 
 
 def _state(pod: Pod) -> str:
     if pod.engine and not pod.engine.is_awake:
         return Fault.UNREACHABLE.value if pod.engine.is_host_silent else pod.engine.state
-    return fault.value if (fault := pod.health.ejected_for) else "serving"
+    return fault.value if (fault := pod.health.fault) else "serving"
 
 
 def _counts(ready: Counter[str], wanted: Mapping[str, int]) -> list[ReplicaCount]:
     return [
-        ReplicaCount(name, ready[name], wanted.get(name, 0 if wanted else ready[name]))
-        for name in sorted({*ready, *wanted})
+        ReplicaCount(name, ready[name], wanted.get(name, 0)) for name in sorted({*ready, *wanted})
     ]
 
 
@@ -151,22 +167,29 @@ def _cache_hits(model: LiveModel, records: Sequence[RequestRecord]) -> dict[str,
 
 
 def _traffic(records: Sequence[RequestRecord], seconds: float) -> Traffic:
+    failed = sum(record.status >= 500 for record in records)
+    refused = sum(record.status == 429 for record in records)
     return Traffic(
         len(records) / seconds,
-        sum(record.status >= 500 or record.status == 429 for record in records) / seconds,
+        (failed + refused) / seconds,
         _attainment(records),
         *_percentiles([record.ttft_s for record in records]),
         *_percentiles([record.tpot_s for record in records]),
+        len(records),
+        failed,
+        refused,
     )
 
 
 def _tenant(name: str, records: Sequence[RequestRecord], seconds: float) -> TenantView:
+    limited = sum(record.status == 429 and record.model is None for record in records)
     return TenantView(
         name,
         len(records) / seconds,
         sum(record.prompt_tokens + record.output_tokens for record in records) / seconds,
-        sum(record.status == 429 and record.model is None for record in records) / seconds,
+        limited / seconds,
         _attainment(records),
+        limited,
     )
 
 

@@ -5,6 +5,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from tokenyard_gateway.admin.auth import check_admin, is_admin
 from tokenyard_gateway.admin.dashboard_api import insight_routes
+from tokenyard_gateway.admin.dashboard_files import file_routes
 from tokenyard_gateway.admin.demand import demand_routes
 from tokenyard_gateway.admin.metrics import metrics_page
 from tokenyard_gateway.admin.usage import usage_routes
@@ -40,6 +41,7 @@ def _routes(gateway: Gateway) -> FastAPI:
     app = FastAPI(title="tokenyard admin", docs_url=None, redoc_url=None)
     app.include_router(usage_routes(gateway.recorder, gateway.bill, gateway.settings))
     app.include_router(insight_routes(gateway))
+    app.include_router(file_routes())
     if demand_key := gateway.settings.demand_key:
         app.include_router(demand_routes(gateway.catalogue, demand_key))
 

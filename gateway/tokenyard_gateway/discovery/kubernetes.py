@@ -128,8 +128,9 @@ class KubernetesSource:
                 fleet = await self._fleet(names, watched, {**pools.items}, engines)
                 snapshot = fleet, list(tenants.items.values()), names.routes
                 faults = {name: found for (_, name), found in nodes.items.items()}
-                if (*snapshot, faults) != published:
-                    publish(*(published := (*snapshot, faults)))
+                shown = faults, list(pools.items.values())
+                if (*snapshot, *shown) != published:
+                    publish(*(published := (*snapshot, *shown)))
                 # However fast pods come and go, this takes a small share of the event loop.
                 pause_s = 20 * (time.monotonic() - started)
                 await asyncio.sleep(min(max(pause_s, MIN_PAUSE_S), MAX_PAUSE_S))

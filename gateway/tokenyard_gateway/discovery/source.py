@@ -15,7 +15,7 @@ from tokenyard_core.engines.launch import TRANSFER_PORT
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.offerings import Offering
 from tokenyard_core.served_names import NameRefusal
-from tokenyard_core.specs import Adapter, Model, ModelRoute, Tenant
+from tokenyard_core.specs import Adapter, GPUPool, Model, ModelRoute, Tenant
 from tokenyard_core.specs.model import SLO
 from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_core.wire.overview import ScalingDecision
@@ -199,6 +199,7 @@ class Publish(Protocol):
         tenants: Sequence[Tenant] = (),
         routes: Sequence[ModelRoute] = (),
         gpu_faults: Mapping[str, Sequence[Finding]] = {},
+        pools: Sequence[GPUPool] = (),
         *,
         is_partial: bool = False,
     ) -> None:

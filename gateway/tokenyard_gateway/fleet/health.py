@@ -12,6 +12,7 @@ from enum import Enum
 from math import inf
 
 _STRIKES = 3
+_MISSED_POLLS = 2
 _RECENT_WORK_S = 2.0
 _FIRST_BACKOFF_S = 1.0
 _MAX_BACKOFF_S = 30.0
@@ -57,6 +58,9 @@ class PodHealth:
     """When it last showed work being done."""
     prefilling_at: float = -inf
     """When it last showed work that made no token."""
+    missed_polls: int = 0
+    """In a row. They eject no pod, and are only shown."""
+    _last_fault: Fault | None = None
     _silence_s: float = 0.0
     _seen_step_s: float = 0.0
     _seen_step_until: float = 0.0
@@ -70,12 +74,23 @@ class PodHealth:
     def is_hung(self) -> bool:
         return self._hung_at > self.heard_at
 
+    @property
+    def fault(self) -> Fault | None:
+        """What is wrong with it, even if it stays in routing, as a model's last pod does."""
+        if self.ejected_for or self.is_hung:
+            return self.ejected_for or Fault.TIMEOUT
+        if self.missed_polls >= _MISSED_POLLS:
+            return Fault.UNREACHABLE
+        enough = 1 if self._last_fault is Fault.UNAUTHORIZED else _STRIKES
+        return self._last_fault if self.strikes >= enough else None
+
     def asked(self, now: float) -> None:
         if self._asked_at <= self.heard_at:
             self._asked_at = now
 
     def worked(self, now: float) -> None:
         self.heard_at, self.strikes, self.failing_since = now, 0, inf
+        self.missed_polls = 0
 
     def stood_still(self, now: float, in_flight: int) -> None:
         """Its metrics were read, and are as they were."""
@@ -103,6 +118,7 @@ class PodHealth:
         """Record a failure, and say whether the pod should now be ejected."""
         self.failing_since = min(self.failing_since, now)
         self.strikes += 1
+        self._last_fault = fault
         hung = fault is Fault.TIMEOUT and now - self.heard_at > _RECENT_WORK_S
         # The requests that are moved off a hung pod are lost to it, which is no sign of life.
         if fault is not Fault.LOST:

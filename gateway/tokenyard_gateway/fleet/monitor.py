@@ -89,12 +89,14 @@ class PodMonitor:
             status, body = await pod.pool.fetch(path.encode(), None, _FETCH_TIMEOUT_S)
         except (UnreachableError, ConnectionLostError, TimeoutError) as error:
             self._is_frozen = isinstance(error, TimeoutError) and pod.health.heard_at < started_at
+            pod.health.missed_polls += pod.health.heard_at < started_at
             # With its web server silent too, there is no need to wait for a probe to say so.
             if self._is_frozen and pod.health.owes_work(pod.in_flight) and self._is_overdue():
                 self._model.ejector.pod_failed(pod, Fault.TIMEOUT, "it answers nothing")
             # It may come back as another process, with other flags.
             self._context_due_at = 0.0
             return None
+        pod.health.missed_polls = 0
         return body if status == 200 else None
 
     async def _read_context_length(self) -> None:
@@ -143,6 +145,8 @@ class PodMonitor:
                 or stats.generated_tokens_total != before.generated_tokens_total
                 or pod.health.heard_at > self._read_at
             )
+            if before:
+                pod.busy_at = now
             was_hung = pod.health.is_hung and pod.health.ejected_for is Fault.TIMEOUT
             pod.health.stepped(now, made_tokens=made_tokens)
             # Its probes may wait behind a long prefill, and the operator would soon delete it.

@@ -1,6 +1,7 @@
 """What the gateway keeps about one backend of one model."""
 
 import asyncio
+from math import inf
 
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.discovery.source import Backend
@@ -27,6 +28,8 @@ class Pod:
         self.pool = ConnectionPool(backend.url, backend.api_key, connect_timeout_s)
         self.health = PodHealth()
         self.in_flight = 0
+        self.busy_at = -inf
+        """When its metrics last moved, for any gateway's request."""
         self.last_chances: set[Connection] = set()
         """Requests that have come to nothing on another pod, and would fail if moved again."""
         self.stats = EngineStats()

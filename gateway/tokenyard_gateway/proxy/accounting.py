@@ -116,6 +116,8 @@ class Accountant:
         record = RequestRecord(account.request_id, time.time(), error.status, tenant)
         record.endpoint = endpoint.name
         record.error = error.code
+        if error.status == 429:  # Other messages may quote the request.
+            record.limit = error.message
         account.records.append(record)
 
     def close(self, account: Account) -> None:

@@ -86,7 +86,7 @@ class Attempt:
         self._connection: Connection | None = None
         self._deadline = 0.0
         self._reply_ended = self._holds_lease = False
-        self._wake_s = 0.0
+        self._wake_s = self._paused_at = self._pause_s = 0.0
         self._is_evicted = False
         self._is_generating = not is_prefill
         self._memory = ReplyMemory(request.http)
@@ -226,6 +226,8 @@ class Attempt:
             self.in_flight.predicted_ttft_s,
             self.in_flight.estimates,
             wake_s=self._wake_s,
+            paused_at_s=max(self._paused_at - origin, 0.0),
+            pause_s=self._pause_s,
         )
 
     async def send(self, upstream: UpstreamRequest) -> bool:
@@ -329,6 +331,8 @@ class Attempt:
                     if isinstance(error, TimeoutError) and self._extend_deadline():
                         continue
                     raise
+            finally:
+                self._paused_at, self._pause_s = relay.longest_pause()
             break
         if reader.ended:
             self._reply_ended = True

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from math import inf
 
 from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.protocol.streams.reader import StreamReader
@@ -44,6 +45,8 @@ class StreamRelay:
         self._deadline = 0.0
         self._client_caught_up: asyncio.Future[None] | None = None
         self.last_events = b""
+        self._token_at = inf
+        self._paused_at = self._pause_s = 0.0
 
     async def run(self, first_token_deadline: float) -> None:
         """Return when the reader has ended or failed, or the engine's reply has ended."""
@@ -63,7 +66,15 @@ class StreamRelay:
                 # Meanwhile the connection fills, and stops reading. That time is not the engine's.
                 await self._client_caught_up
                 self._client_caught_up = None
+                self._token_at = max(self._token_at, self._clock())
                 self._deadline = max(self._deadline, self._clock() + self._idle_timeout_s)
+
+    def longest_pause(self) -> tuple[float, float]:
+        """When the engine's longest silence after a token began, and its length so far."""
+        silence_s = self._clock() - self._token_at
+        if silence_s > self._pause_s and self._client_caught_up is None:
+            return self._token_at, silence_s
+        return self._paused_at, self._pause_s
 
     def wrap_up(self) -> bytes:
         """The last events of a whole answer. They may be all of it, if it was held back."""
@@ -83,6 +94,9 @@ class StreamRelay:
             self._pod.health.heard_at = now = self._clock()
             if not in_flight.output_tokens:
                 self._on_first_token(now)
+            elif now - self._token_at > self._pause_s:
+                self._paused_at, self._pause_s = self._token_at, now - self._token_at
+            self._token_at = now
             in_flight.output_tokens = reader.tokens
             self._deadline = now + self._idle_timeout_s
             self._connection.set_deadline(self._deadline)

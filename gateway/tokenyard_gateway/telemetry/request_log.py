@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from typing import TYPE_CHECKING
 
+from tokenyard_core.wire.explanation import outcome
 from tokenyard_core.wire.request_record import RequestRecord
 from tokenyard_gateway.settings import Settings
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 MAX_RECORDS = 20_000
 _MAX_NOTABLE = 2_000
+_SHORTEST_PREFIX = 6
 _MAX_NOTABLE_LINES_PER_S = 50
 _log = logging.getLogger("tokenyard.requests")
 
@@ -23,6 +25,8 @@ class RequestLog:
         self.recent: deque[RequestRecord] = deque(maxlen=MAX_RECORDS)
         self.notable: deque[RequestRecord] = deque(maxlen=_MAX_NOTABLE)
         """These are the ones that get asked about, so they outlast the rest."""
+        self.limited: deque[RequestRecord] = deque(maxlen=_MAX_NOTABLE)
+        """Tenants' own 429s, which are kept apart so that they push out no failure."""
         self.tracing: Tracing | None = None
         if settings.traces:
             from tokenyard_gateway.telemetry import tracing
@@ -36,7 +40,7 @@ class RequestLog:
         if not is_batch:
             self.recent.append(record)
         if record.is_notable:
-            self.notable.append(record)
+            (self.limited if outcome(record) == "limited" else self.notable).append(record)
             # Overload makes every request notable, and is no time to be writing more.
             if self._logs_all or record.ended_at >= self._log_at - 1:
                 self._log_at = max(self._log_at, record.ended_at) + 1 / _MAX_NOTABLE_LINES_PER_S
@@ -45,8 +49,14 @@ class RequestLog:
             _write(record)
 
     def find(self, request_id: str) -> list[RequestRecord]:
-        """Several, if a route fell back to another model or a client used the id again."""
-        found = {id(it): it for it in (*self.notable, *self.recent) if it.id == request_id}
+        """Those with that id, or else those whose id starts so.
+
+        One id has several if a route fell back to another model, or a client used it again.
+        """
+        kept = (*self.notable, *self.limited, *self.recent)
+        found = {id(it): it for it in kept if it.id == request_id}
+        if not found and len(request_id) >= _SHORTEST_PREFIX:
+            found = {id(it): it for it in kept if it.id.startswith(request_id)}
         return sorted(found.values(), key=lambda record: record.ended_at)
 
 

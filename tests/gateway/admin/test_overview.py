@@ -23,7 +23,8 @@ from tests.support.scripted_engine import (
     streams,
 )
 from tests.support.tenants import as_, route, tenant
-from tokenyard_core.wire.overview import Overview, TenantView, merged
+from tokenyard_core.wire.overview import Overview, TenantView
+from tokenyard_core.wire.overview.merging import merged
 from tokenyard_core.wire.request_record import AttemptRecord, RequestRecord
 from tokenyard_gateway.admin import overview
 from tokenyard_gateway.discovery.source import ServedModel, Standing
@@ -105,7 +106,9 @@ def test_gateways_overviews_add_up_by_their_traffic():
     assert (both.tenants, both.gateways) == ([TenantView("a", 4, 40, 2, 0.75)], 2)
 
 
-@pytest.mark.parametrize("route", ["GET /overview", "GET /requests?id=a", "POST /chat"])
+@pytest.mark.parametrize(
+    "route", ["GET /overview", "GET /requests?id=a", "GET /requests/search", "POST /chat"]
+)
 async def test_the_admin_key_guards_all_data_and_no_client_key_will_do(
     start_engine, start_gateway, route
 ):

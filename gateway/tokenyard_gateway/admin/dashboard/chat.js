@@ -1,55 +1,81 @@
-// The chat box, and the record of a request.
+// The chat box. It sends real requests, and explains the last.
 
-import { byId, duration, el, percent, table } from "./dom.js";
+import { link } from "./address.js";
+import { byId, el, option } from "./dom.js";
+import { explanation } from "./explanation.js";
+import { shortId } from "./format.js";
+import { call, read } from "./gateway.js";
+import { isCallable } from "./model_state.js";
+import { patch } from "./patch.js";
 
 const MAX_ANSWER_TOKENS = 512;
 
-export function offerModels(names) {
+export function offerModels({ models, routes }) {
   const menu = byId("model");
-  if ([...menu.options].map((option) => option.value).join("\n") === names.join("\n")) return;
-  const chosen = menu.value;
-  menu.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  const callable = models.filter(isCallable);
+  const groups = { Models: callable.map((it) => it.name), Adapters: callable.flatMap((it) => it.adapters), Routes: routes };
+  const chosen = menu.value || callable.find((it) => it.health === "ok")?.name;
+  const group = ([label, names]) =>
+    names.length > 0 && el("optgroup", { label, "data-key": label }, names.toSorted().map((name) => option(name)));
+  patch(menu, Object.entries(groups).map(group));
+  if (menu.value !== chosen && Object.values(groups).flat().includes(chosen)) menu.value = chosen;
 }
 
-export function startChat(call) {
-  let messages = [];
+export function startChat() {
+  let conversation = { messages: [], ending: new AbortController() };
   byId("clear").addEventListener("click", () => {
-    messages = [];
+    conversation.ending.abort();
+    conversation = { messages: [], ending: new AbortController() };
     byId("turns").replaceChildren();
     byId("record").replaceChildren();
-  });
-  byId("chat").addEventListener("submit", async (event) => {
-    event.preventDefault();
-    const asked = [...messages, { role: "user", content: byId("message").value }];
-    const answer = el("p", "…");
-    byId("turns").append(el("p.user", byId("message").value), answer);
-    byId("message").value = "";
-    byId("send").disabled = true;
-    let id = null;
-    try {
-      const body = { model: byId("model").value, messages: asked, stream: true, max_tokens: MAX_ANSWER_TOKENS };
-      const reply = await call("chat", { method: "POST", body: JSON.stringify(body) });
-      id = reply.headers.get("x-request-id");
-      if (!reply.ok) throw new Error((await reply.json()).error.message);
-      let content = "";
-      for await (const piece of pieces(reply)) {
-        answer.textContent = content += piece;
-        byId("turns").scrollTop = byId("turns").scrollHeight;
-      }
-      messages = [...asked, { role: "assistant", content }];
-    } catch (error) {
-      byId("turns").append(el("p.bad", error.message));
-    }
     byId("send").disabled = false;
-    if (id) await explain(call, id);
   });
+  byId("chat").addEventListener("submit", (event) => {
+    event.preventDefault();
+    takeTurn(conversation, byId("message").value);
+    byId("message").value = "";
+  });
+}
+
+async function takeTurn({ messages, ending: { signal } }, content) {
+  // The id is made here, so that a turn that fails can be explained too.
+  const id = [...crypto.getRandomValues(new Uint8Array(12))].map((it) => it.toString(16).padStart(2, "0")).join("");
+  const question = { role: "user", content };
+  const body = { model: byId("model").value, messages: [...messages, question], stream: true, max_tokens: MAX_ANSWER_TOKENS };
+  const answer = el("p", "…");
+  let text = "";
+  show(el("p.user", content), answer);
+  byId("record").replaceChildren();
+  byId("send").disabled = true;
+  try {
+    const reply = await call("chat", { method: "POST", body: JSON.stringify(body), headers: { "x-request-id": id }, signal });
+    for await (const piece of pieces(reply)) {
+      if (piece) answer.textContent = text += piece;
+      show();
+    }
+    if (!text) answer.textContent = "(The answer had no text.)";
+    messages.push(question, { role: "assistant", content: text });
+  } catch (error) {
+    if (signal.aborted) return;
+    if (!text) answer.remove();
+    show(el("p.failing", { role: "alert" }, error instanceof TypeError ? "The gateway does not answer." : error.message));
+  }
+  byId("send").disabled = false;
+  const records = await read("requests", { id }).catch(() => []);
+  if (signal.aborted || !records.length) return;
+  patch(byId("record"), el("h2", "Request ", link("request", { id }, shortId(id))), records.map(explanation));
+}
+
+function show(...turns) {
+  byId("turns").append(...turns);
+  byId("turns").scrollTop = byId("turns").scrollHeight;
 }
 
 async function* pieces(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const lines = (unfinished + read.value).split("\n");
+  for (let next; !(next = await reader.read()).done; ) {
+    const lines = (unfinished + next.value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: {"))) {
       const chunk = JSON.parse(line.slice("data: ".length));
@@ -57,33 +83,4 @@ async function* pieces(reply) {
       yield chunk.choices?.[0]?.delta?.content ?? "";
     }
   }
-}
-
-export async function explain(call, id) {
-  const reply = await call(`requests?id=${encodeURIComponent(id)}`);
-  const found = await reply.json();
-  byId("record").replaceChildren(...(reply.ok ? found.flatMap(recordView) : [el("p.muted", found.error.message)]));
-  byId("record").scrollIntoView({ block: "nearest" });
-}
-
-function recordView(it) {
-  const queued = (it.tries.length ? it.tries[0].started_s : it.total_s) - it.began_s;
-  const facts = [
-    `queued ${duration(queued)}`,
-    `first token ${duration(it.ttft_s)}`,
-    `${it.cached_tokens} of ${it.prompt_tokens} tokens cached`,
-  ];
-  return [
-    el("h3", `Request ${it.id}${it.status === 200 ? "" : `: ${it.status} ${it.error ?? ""}`}`),
-    ...it.tries.flatMap(attempt),
-    el("p.small.muted", `In fact: ${facts.join(" · ")}`),
-  ];
-}
-
-function attempt(it) {
-  const did = it.outcome !== "ok" ? `did not finish (${it.outcome})` : it.is_prefill ? "prefilled" : "answered";
-  const row = (pod) => [pod.backend, `${pod.requests}`, percent(pod.cached_share), duration(pod.ttft_s), duration(pod.tpot_s)];
-  const candidates = table(["Candidate", "Load", "Cached", "TTFT", "TPOT"], it.candidates.map(row));
-  candidates.rows[1]?.classList.add("chosen");
-  return [el("p.entry", el("b", it.backend), ` ${did}. ${it.why}`), ...(it.candidates.length ? [candidates] : [])];
 }

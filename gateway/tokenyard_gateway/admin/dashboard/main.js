@@ -1,55 +1,101 @@
-// Signing in, and following the gateway.
+// Follows the gateway, and shows the page that the address names.
 
-import { explain, offerModels, startChat } from "./chat.js";
+import { address, here } from "./address.js";
+import { offerModels, startChat } from "./chat.js";
 import { byId } from "./dom.js";
-import { isCallable, showFleet } from "./fleet.js";
+import { read, Refusal, takeKeyFromAddress, useKey } from "./gateway.js";
+import { showLive, showLost, showSignedOut, showTabs } from "./header.js";
+import { batchesPage } from "./pages/batches.js";
+import { modelPage } from "./pages/model.js";
+import { modelsPage } from "./pages/models.js";
+import { poolsPage } from "./pages/pools.js";
+import { requestPage } from "./pages/request.js";
+import { requestsPage } from "./pages/requests.js";
+import { tenantsPage } from "./pages/tenants.js";
+import { patch } from "./patch.js";
 
 const REFRESH_MS = 2000;
+const PAGES = new Map([
+  ["models", modelsPage],
+  ["model", modelPage],
+  ["requests", requestsPage],
+  ["request", requestPage],
+  ["pools", poolsPage],
+  ["tenants", tenantsPage],
+  ["batches", batchesPage],
+  ["chat", () => []],
+]);
 
-// A fragment reaches no server and no log. It is dropped from the address at once.
-const given = new URLSearchParams(location.hash.slice(1)).get("key");
-if (given) {
-  sessionStorage.setItem("key", given);
-  history.replaceState(null, "", location.pathname);
+let overview = null;
+let heardAt = null;
+let latestDrawing = 0;
+
+async function draw() {
+  const drawing = ++latestDrawing;
+  const { page, query } = here();
+  const content = await (PAGES.get(page) ?? modelsPage)(overview, query);
+  if (drawing !== latestDrawing) return;
+  document.body.dataset.page = page;
+  showTabs(page);
+  patch(byId("page"), content);
 }
 
-function call(path, options = {}) {
-  const headers = { "x-api-key": sessionStorage.getItem("key") ?? "", "content-type": "application/json" };
-  return fetch(path, { ...options, headers });
-}
-
-function report(text, tone) {
-  byId("connection").textContent = text;
-  byId("connection").className = tone;
-}
-
-async function refresh() {
+// `isFresh` asks the gateway for the overview again. Without it, the last one is drawn.
+async function refresh(isFresh = true) {
   try {
-    const reply = await call("overview", { signal: AbortSignal.timeout(3 * REFRESH_MS) });
-    const answer = await reply.json();
-    const isRefused = [401, 403].includes(reply.status);
-    byId("login").hidden = !isRefused;
-    document.querySelector("main").hidden = isRefused;
-    if (isRefused) {
-      const isFirstVisit = answer.error.code === "missing_api_key";
-      byId("login-problem").textContent = isFirstVisit ? "It is the gateway's TOKENYARD_ADMIN_KEY." : answer.error.message;
-      return report("", "");
+    if (isFresh || !overview) {
+      overview = await read("overview");
+      heardAt = Date.now() / 1000;
+      document.body.classList.remove("stale");
+      showLogin(null);
+      showLive(overview);
+      offerModels(overview);
     }
-    showFleet(answer, (id) => explain(call, id));
-    offerModels(answer.models.filter(isCallable).flatMap((model) => [model.name, ...model.adapters]));
-    report("Live. Figures are this gateway's last minute, and curves its last five.", "muted");
-  } catch {
-    report("The gateway does not answer. These figures are old.", "bad");
+    await draw();
+  } catch (error) {
+    if (error instanceof Refusal && [401, 403].includes(error.status)) return showLogin(error);
+    document.body.classList.add("stale");
+    showLost(heardAt, error instanceof Refusal && error);
   }
+}
+
+function showLogin(refusal) {
+  byId("login").hidden = !refusal;
+  document.querySelector("main").hidden = Boolean(refusal);
+  if (!refusal) return;
+  overview = null;
+  showSignedOut();
+  const advice = "Paste the address that tokenyard dashboard prints, or the gateway's TOKENYARD_ADMIN_KEY.";
+  byId("login-problem").textContent = refusal.code === "missing_api_key" ? advice : refusal.message;
 }
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  // A header cannot carry other characters, and no key has them.
-  sessionStorage.setItem("key", byId("key").value.trim().replace(/[^!-~]/g, "?"));
+  useKey(byId("key").value);
   refresh();
 });
-startChat(call);
+// A page's filters are fields of its address, and its forms lead to the page that they name.
+byId("page").addEventListener("input", ({ target }) => {
+  if (target.form) return;
+  const { page, query } = here();
+  history.replaceState(null, "", address(page, { ...query, [target.name]: target.value }));
+  refresh(false);
+});
+byId("page").addEventListener("submit", (event) => {
+  event.preventDefault();
+  location.hash = address(event.target.dataset.page, Object.fromEntries(new FormData(event.target)));
+});
+addEventListener("hashchange", async () => {
+  const { page, query } = here();
+  takeKeyFromAddress();
+  await refresh(page.startsWith("key="));
+  for (const field of byId("page").querySelectorAll("input")) field.value = query[field.name] ?? "";
+  if (!query.limit) scrollTo(0, 0);
+});
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+
+takeKeyFromAddress();
+startChat();
 for (;;) {
   if (!document.hidden) await refresh();
   await new Promise((resume) => setTimeout(resume, REFRESH_MS));

@@ -1,11 +1,15 @@
 """The fleet at a glance, as one gateway sees it. Traffic figures are for its last minute."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from datetime import date
+from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_core.wire.request_record import RequestRecord
+
+Health = Literal["failing", "degraded", "starting", "ok", "resting"]
 
 
 class ScalingDecision(Struct, frozen=True):
@@ -22,6 +26,10 @@ class Traffic(Struct, frozen=True):
     ttft_p90_s: float | None = None
     tpot_p50_s: float | None = None
     tpot_p90_s: float | None = None
+    requests: int = 0
+    failed: int = 0
+    refused: int = 0
+    """With a 429. `failed_per_s` counts these too."""
 
 
 class ReplicaCount(Struct, frozen=True):
@@ -29,6 +37,7 @@ class ReplicaCount(Struct, frozen=True):
 
     name: str
     ready: int
+    """Without those that the gateway has found faulty."""
     wanted: int
 
 
@@ -37,20 +46,24 @@ class PodView(Struct, frozen=True):
     pool: str
     offering: str | None
     state: str
-    """`serving`, or the fault for which it is ejected."""
+    """`serving`, or the fault that the gateway has found in it."""
     requests: int
     kv_usage: float | None
     adapters: int | None
     host: str | None = None
     """Set if it shares that host's GPU. `state` may then be the host's word, such as `asleep`."""
     wakes: int | None = None
+    cost_per_hour: float | None = None
+    is_idle: bool = False
+    """It has done no work in the last minute."""
 
 
 class ModelView(Struct, frozen=True):
     name: str
     """A prefill role is listed after its model, as `NAME#prefill`."""
     engine: str
-    state: str
+    reason: str
+    """What whoever runs it says, with `message`. The gateway may know of worse."""
     message: str
     slo_ttft_s: float | None
     slo_tpot_s: float | None
@@ -69,6 +82,18 @@ class ModelView(Struct, frozen=True):
     decisions: list[ScalingDecision]
     """Newest first."""
     adapters: list[str]
+    state: str = ""
+    """One CamelCase word. This and the next two are filled in by `health.judged`."""
+    health: Health = "ok"
+    problems: list[str] = []
+
+
+class BudgetView(Struct, frozen=True):
+    amount: float
+    period: str
+    spent: float | None
+    """By all gateways. None while usage cannot be read."""
+    renews_on: date
 
 
 class TenantView(Struct, frozen=True):
@@ -77,6 +102,8 @@ class TenantView(Struct, frozen=True):
     tokens_per_s: float
     limited_per_s: float
     attainment: float | None
+    limited: int = 0
+    budget: BudgetView | None = None
 
 
 class BatchView(Struct, frozen=True):
@@ -94,6 +121,37 @@ class BatchView(Struct, frozen=True):
     ended_at: int | None
 
 
+class Holding(Struct, frozen=True):
+    """GPUs of a pool: one replica's, or a host's that several models share."""
+
+    name: str
+    is_shared: bool
+    gpus: int
+    models: dict[str, str]
+    """With the state of each one's pod."""
+    is_idle: bool
+    cost_per_hour: float | None
+
+
+class PoolView(Struct, frozen=True):
+    name: str
+    accelerator: str | None
+    max_gpus: int | None
+    awaited_gpus: int
+    """Of replicas that are wanted and not ready. The costs here leave them out."""
+    cost_per_hour: float | None
+    idle_cost_per_hour: float | None
+    holdings: list[Holding]
+
+
+class Alert(Struct, frozen=True):
+    """Trouble that is no single model's."""
+
+    about: Literal["fleet", "gpu", "tenant"]
+    health: Health
+    message: str
+
+
 class Overview(Struct, frozen=True):
     models: list[ModelView]
     tenants: list[TenantView]
@@ -104,39 +162,8 @@ class Overview(Struct, frozen=True):
     gateways: int = 1
     batches: list[BatchView] = []
     """Those that are open at any gateway, and the last that ended. Newest first."""
-
-
-def merged(overviews: Sequence[Overview]) -> Overview:
-    """Rates add up. Of percentiles, which cannot be merged, the worst is kept."""
-    first = overviews[0]
-    models = []
-    for model in first.models:
-        views = [view for each in overviews for view in each.models if view.name == model.name]
-        traffic, queued = _sum([view.traffic for view in views]), sum(it.queued for it in views)
-        models.append(structs.replace(model, traffic=traffic, queued=queued, history=[]))
-    tenants = []
-    for name in sorted({tenant.name for each in overviews for tenant in each.tenants}):
-        own = [tenant for each in overviews for tenant in each.tenants if tenant.name == name]
-        rates = ((it.requests_per_s, it.tokens_per_s, it.limited_per_s) for it in own)
-        requests, tokens, limited = map(sum, zip(*rates, strict=True))
-        tenants.append(TenantView(name, requests, tokens, limited, _attainment(own)))
-    notable = sorted((s for each in overviews for s in each.notable), key=lambda it: -it.at)
-    return Overview(models, tenants, first.gpu_faults, notable, len(overviews), first.batches)
-
-
-def _sum(parts: Sequence[Traffic]) -> Traffic:
-    def worst(values: Iterable[float | None]) -> float | None:
-        return max((each for each in values if each is not None), default=None)
-
-    return Traffic(
-        sum(each.requests_per_s for each in parts),
-        sum(each.failed_per_s for each in parts),
-        _attainment(parts),
-        *map(worst, zip(*(structs.astuple(each)[3:] for each in parts), strict=True)),
-    )
-
-
-def _attainment(parts: Sequence[Traffic | TenantView]) -> float | None:
-    judged = [(it.attainment, it.requests_per_s) for it in parts if it.attainment is not None]
-    rate = sum(weight for _, weight in judged)
-    return sum(share * weight for share, weight in judged) / rate if rate else None
+    pools: list[PoolView] = []
+    routes: list[str] = []
+    is_partial: bool = False
+    """Discovery has yet to hear from a backend, or from the cluster."""
+    alerts: list[Alert] = []

@@ -1,0 +1,32 @@
+"""Tables and figures for a terminal. Names are shown as text, never as markup."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for position, title in enumerate(head):
+        made.add_column(title, justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*(text(cell) if isinstance(cell, str) else cell for cell in row))
+    return made
+
+
+def text(words: str, style: str = "") -> Text:
+    return Text("".join(each if each.isprintable() else " " for each in words), style)
+
+
+def rate(value: float) -> str:
+    return f"{value:,.{2 if 0 < value < 0.1 else int(value < 100)}f}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.{int(0.9 < share < 1)}%}"
+
+
+def money(amount: float | None) -> str:
+    return "-" if amount is None else f"{amount:,.2f}"
