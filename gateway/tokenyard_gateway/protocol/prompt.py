@@ -51,6 +51,7 @@ class Prompt(NamedTuple):
     """Of a batch that is sent as token ids."""
     input_bytes: int = 0
     """Of a body that has no prompt, but for its media."""
+    media_count: int = 0
 
 
 def read_prompt(
@@ -71,7 +72,7 @@ def read_prompt(
     if not TOP_LEVEL_FIELDS.isdisjoint(fields):
         _add_top_level_media(text, body)
     hosts = text.media_hosts
-    has_media = text.has_media
+    has_media = text.media_count > 0
     # A completion's media is `prompt_embeds`, each of which is a prompt of its own.
     sized = not (has_media and api is _COMPLETIONS) and "previous_response_id" not in fields
     tokens, batch_size, batch_tokens = 0, 1, 0
@@ -90,17 +91,20 @@ def read_prompt(
             if api is _MESSAGES and name == "tools":
                 written = _without_cache_marks(bytes(written))
             namespace += b"\0%b=" % name.encode() + written
+    tools_bytes = len(fields["tools"]) if "tools" in fields else 0
     route = RoutingRequest(
         blocks=block_hashes(text.start(), namespace),
-        prompt_bytes=text.size + (len(fields["tools"]) if "tools" in fields else 0),
+        prompt_bytes=text.size + tools_bytes,
         prompt_tokens=tokens or None,
         max_output_tokens=_output_limit(endpoint, body),
         session=session or _session(body),
         generates=sized and batch_size == 1 and ("n" not in fields or body.get("n") in (None, 1)),
         streamed=streamed,
         has_media=has_media,
+        tools_bytes=tools_bytes,
+        earlier_answers=text.answers,
     )
-    return Prompt(route, hosts, batch_size, batch_tokens)
+    return Prompt(route, hosts, batch_size, batch_tokens, media_count=text.media_count)
 
 
 def one_choice(n: object, prompt: object) -> bool:
@@ -117,7 +121,7 @@ def _read_inputs(body: JsonBody, route: RoutingRequest) -> Prompt:
     read = _INPUT_FIELDS.intersection(fields) if has_objects else frozenset()
     for name in read:
         text.add(body.peek(name))
-    if text.has_media:
+    if text.media_count:
         text.start()
         size = text.size + sum(len(fields[name]) for name in fields.keys() - read - media_fields)
     return Prompt(route, text.media_hosts, input_bytes=size)
@@ -130,7 +134,7 @@ def _add_top_level_media(text: PromptText, body: JsonBody) -> frozenset[str]:
     add_hosts_of_request(text.media_hosts, body.fields)
     # A chat's `audio` is an object, which chooses a voice for the answer.
     values = (opened_if_small(body.fields[name]) for name in names)
-    text.has_media |= any(value and type(value) is not dict for value in values)
+    text.media_count += any(value and type(value) is not dict for value in values)
     return names
 
 

@@ -45,7 +45,7 @@ class PromptText:
 
     __slots__ = (
         *("_depth", "_drops_billing_blocks", "_hosts_are_known", "_pieces", "_start"),
-        *("has_media", "media_hosts", "size"),
+        *("answers", "media_count", "media_hosts", "size"),
     )
 
     def __init__(self, drops_billing_blocks: bool = False) -> None:
@@ -56,7 +56,9 @@ class PromptText:
         self._hosts_are_known = False
         self.size = 0
         """Whole once `start` has been called."""
-        self.has_media = False
+        self.answers = 0
+        """The model's own messages, and the calls and results that stand apart from them."""
+        self.media_count = 0
         self.media_hosts: set[str] = set()
 
     def start(self) -> bytes:
@@ -110,6 +112,7 @@ class PromptText:
         if "role" in value or "content" in value:
             role, content = value.get("role"), value.get("content")
             self._pieces.append(f"\n{role}\n")
+            self.answers += role == "assistant"
             if type(content) is str and (role != "system" or content[:2] != "x-"):
                 self._pieces.append(content)
             elif role == "system":
@@ -131,7 +134,8 @@ class PromptText:
         is_media = (type(kind) is str and _MEDIA_TYPE.search(kind) is not None) or any(
             opened_if_small(item[name]) for name in _ANY_MEDIA_FIELD.intersection(item)
         )
-        self.has_media |= is_media
+        self.media_count += is_media
+        self.answers += "call_id" in item
         for name, value in item.items():
             if name in _UNREAD_FIELDS or value is None:
                 continue

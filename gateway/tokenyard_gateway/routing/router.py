@@ -258,7 +258,9 @@ class Router:
         if request.tier:
             return self._route_background(request, now, exclude, only, may_wait)
         matched = self._match(request, now)
-        matched.is_follow_up = self._sessions.is_follow_up(request.blocks, request.prompt_bytes)
+        matched.is_follow_up = self._sessions.is_follow_up(
+            request.blocks, request.text_bytes, request.earlier_answers
+        )
         matched.weight = self._context.sizes.weight(matched.prompt_tokens)
         if matched.matches:
             matched.popularity = self._workload.count_use(
@@ -401,7 +403,7 @@ class Router:
         if request.prefilled:
             matched.shared_tokens = tokens
         elif self._shared and (shared := self._shared.matched_bytes(request.blocks)):
-            matched.shared_tokens = tokens * shared / max(request.prompt_bytes, shared + 1)
+            matched.shared_tokens = tokens * request.share_through(shared)
         return matched
 
     def _place(self, matched: MatchedRequest, replica: Replica, now: float) -> InFlightRequest:
@@ -437,7 +439,7 @@ class Router:
         sent.weight = matched.stream_weight
         self._context.sizes.count(sent.prompt_tokens, sent.late)
         if blocks := matched.request.blocks:
-            self._sessions.note(blocks, matched.request.prompt_bytes)
+            self._sessions.note(blocks, matched.request.text_bytes, matched.request.earlier_answers)
 
     def _decide_waiting(self, now: float) -> None:
         if not self._candidates.available and self._queue.wake_timeout_s is None:

@@ -75,6 +75,21 @@ class RoutingRequest:
     """Of its answer, before it was evicted. They are now part of its prompt."""
     fruitless_s: float = 0.0
     """For how long its evictions have left it no further on. That counts as waiting."""
+    tools_bytes: int = 0
+    """Of `prompt_bytes`. They are in no block, but prompts that share a block share them too."""
+    earlier_answers: int = 0
+    """How many of the model's messages and calls the conversation holds."""
+
+    @property
+    def text_bytes(self) -> int:
+        """What `blocks` were cut from."""
+        return self.prompt_bytes - self.tools_bytes
+
+    def share_through(self, matched_bytes: int) -> float:
+        """How much of the prompt has been read after so much of its text, to just under 1."""
+        read_bytes = matched_bytes and matched_bytes + self.tools_bytes
+        size = self.prompt_bytes
+        return read_bytes / (size if size > read_bytes else read_bytes + 1)
 
 
 @dataclass(frozen=True, slots=True)

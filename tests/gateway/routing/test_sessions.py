@@ -2,6 +2,8 @@ import random
 
 import pytest
 
+from tests.gateway.protocol.test_prompt_text import CHAT, MESSAGES, RESPONSES, read
+from tokenyard_gateway.routing.policies.base import MatchedRequest
 from tokenyard_gateway.routing.state.block_hashes import block_hashes
 from tokenyard_gateway.routing.state.prefix_index import PrefixIndex
 from tokenyard_gateway.routing.state.sessions import Sessions
@@ -15,9 +17,9 @@ def sender():
     cache.capacity_bytes = 1 << 40
     sessions = Sessions(index)
 
-    def send(blocks, size):
-        is_follow_up = sessions.is_follow_up(blocks, size)
-        sessions.note(blocks, size)
+    def send(blocks, size, answers=0):
+        is_follow_up = sessions.is_follow_up(blocks, size, answers)
+        sessions.note(blocks, size, answers)
         cache.touch(blocks)
         return is_follow_up
 
@@ -45,3 +47,50 @@ def test_a_retry_is_what_its_first_try_was():
     text, send = random.Random(0).randbytes(200_000), sender()
     sizes = [150_000, 150_000, 150_010, 150_010, 190_000]
     assert [send(*hashed(text[:size])) for size in sizes] == [False, False, True, True, True]
+
+
+def agent_turn(path, task, calls, *, tools_bytes, examples=()):
+    """As the gateway reads an agent's request, after so many calls of a tool."""
+    said = [{"role": "system", "content": "Be careful. " * 2000}, *examples]
+    said.append({"role": "user", "content": task})
+    for call in range(calls):
+        result = f"{task} {call} " * 300
+        if path == RESPONSES:
+            said.append({"type": "function_call", "call_id": "c", "arguments": "{}"})
+            said.append({"type": "function_call_output", "call_id": "c", "output": result})
+        else:
+            said += [{"role": "assistant", "content": "Hm."}, {"role": "user", "content": result}]
+    tools = [{"name": "read", "description": "x" * tools_bytes}]
+    return read(path, {"input" if path == RESPONSES else "messages": said, "tools": tools}).route
+
+
+@pytest.mark.parametrize("examples", [(), [{"role": "assistant", "content": "Like this."}]])
+@pytest.mark.parametrize("tools_bytes", [0, 60_000])
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+def test_agents_turns_are_known_whatever_their_tools_and_however_short_the_task(
+    path, tools_bytes, examples
+):
+    send = sender()
+
+    def is_follow_up(task, calls):
+        route = agent_turn(path, task, calls, tools_bytes=tools_bytes, examples=examples)
+        return send(route.blocks, route.text_bytes, route.earlier_answers)
+
+    assert [is_follow_up("the first of all", calls) for calls in range(3)] == [False, True, True]
+    for task in "fix a", "fix b", "a long task " * 500:
+        turns = [is_follow_up(task, calls) for calls in (0, 1, 1, 2)]
+        assert turns == [False, True, True, True], task
+
+
+def test_tools_count_as_cached_with_the_text_that_follows_them():
+    index = PrefixIndex()
+    [cache] = index.resize(add=1)
+    cache.capacity_bytes = 1 << 40
+    cache.touch(agent_turn(CHAT, "fix a", 3, tools_bytes=60_000).blocks)
+
+    def cached_share(tools_bytes):
+        route = agent_turn(CHAT, "fix a", 4, tools_bytes=tools_bytes)
+        return MatchedRequest(route, 0.0, 1.0, index.match(route.blocks)).longest_share()
+
+    assert 0.95 < cached_share(60_000) < 1
+    assert cached_share(60_001) == 0

@@ -37,7 +37,8 @@ class Placement(msgspec.Struct, array_like=True, frozen=True):
     blocks: Sequence[int] = ()
     adapter: str | None = None
     share: Share | None = None
-    prompt_bytes: int = 0
+    text_bytes: int = 0
+    earlier_answers: int = 0
 
 
 class Timing(msgspec.Struct, array_like=True, frozen=True):
@@ -127,7 +128,8 @@ def _describe(request_id: int, sent: InFlightRequest, blocks: Sequence[int]) -> 
         blocks,
         sent.request.adapter,
         sent.request.share,
-        sent.request.prompt_bytes,
+        sent.request.text_bytes,
+        sent.request.earlier_answers,
     )
 
 
@@ -219,6 +221,6 @@ class Peers:
         if self.on_placed:
             self.on_placed(sent, placement.blocks, now)
         if not request.tier:
-            self._sessions.note(placement.blocks, placement.prompt_bytes)
+            self._sessions.note(placement.blocks, placement.text_bytes, placement.earlier_answers)
         replica.remember(placement.blocks)
         return 0.0 if request.tier else sent.prefill_s

@@ -49,14 +49,12 @@ class MatchedRequest:
         """How much of the prompt the replica is believed to hold, from 0 to just under 1."""
         for matched_bytes, holders in self.matches:
             if holders & replica.cache.bit:
-                size = self.request.prompt_bytes
-                return matched_bytes / (size if size > matched_bytes else matched_bytes + 1)
+                return self.request.share_through(matched_bytes)
         return 0.0
 
     def longest_share(self) -> float:
         """The highest `cached_share` of any replica."""
-        matched_bytes = self.matches[0][0] if self.matches else 0
-        return matched_bytes / max(self.request.prompt_bytes, matched_bytes + 1)
+        return self.request.share_through(self.matches[0][0]) if self.matches else 0.0
 
     def new_tokens(self, replica: Replica) -> float:
         return self.prompt_tokens * (1 - self.cached_share(replica))

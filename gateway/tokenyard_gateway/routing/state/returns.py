@@ -25,7 +25,7 @@ _TOKENS_MARGIN = 1.25
 
 def first_token_of(block: int, request: RoutingRequest, prompt_tokens: float) -> int:
     """It errs late, so that no text which prompts share is taken for one-off."""
-    return int(_TOKENS_MARGIN * prompt_tokens * BLOCK_OFFSETS[block] / request.prompt_bytes)
+    return int(_TOKENS_MARGIN * prompt_tokens * request.share_through(BLOCK_OFFSETS[block]))
 
 
 @dataclass(slots=True)

@@ -1,7 +1,8 @@
 """Tells a session's next turn from a new session.
 
 A turn is known by its prompt, which repeats an earlier one nearly to its end. So no client has to
-name its sessions, and one is still known after the caches have lost it.
+name its sessions, and one is still known after the caches have lost it. A short task after a
+shared prompt has no block of its own, so its second turn is known by holding more answers.
 """
 
 from collections import OrderedDict
@@ -18,7 +19,7 @@ _LOOSE_END_BYTES = 2048
 
 
 class _LastTurn(NamedTuple):
-    prompt_bytes: int
+    text_bytes: int
     is_follow_up: bool
 
 
@@ -28,28 +29,39 @@ class Sessions:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
         self._last_turns: OrderedDict[int, _LastTurn] = OrderedDict()
+        self._openings: OrderedDict[int, int] = OrderedDict()
+        """By the last block of first turns that had none of their own: the answers they held."""
 
-    def is_follow_up(self, blocks: Sequence[int], prompt_bytes: int) -> bool:
-        return self._followed(blocks, prompt_bytes) is not None
+    def is_follow_up(self, blocks: Sequence[int], text_bytes: int, answers: int = 0) -> bool:
+        return self._followed(blocks, text_bytes) is not None or self._is_second(blocks, answers)
 
-    def note(self, blocks: Sequence[int], prompt_bytes: int) -> None:
+    def note(self, blocks: Sequence[int], text_bytes: int, answers: int = 0) -> None:
         """A prompt has been sent to a replica, and is not in the index yet."""
-        ends = blocks[max(whole_blocks(prompt_bytes - _LOOSE_END_BYTES) - 1, 0) :]
-        if (followed := self._followed(blocks, prompt_bytes)) is not None:
+        firm_blocks = min(whole_blocks(text_bytes - _LOOSE_END_BYTES), len(blocks))
+        ends = blocks[max(firm_blocks - 1, 0) :]
+        if (followed := self._followed(blocks, text_bytes)) is not None:
             del self._last_turns[followed]
             ends = [followed] if followed in ends else ends
         else:
             # Only its own text will do: every question after a popular prompt repeats that.
             ends = [block for block in ends if block not in self._index.holders]
         if ends:
-            self._last_turns[ends[0]] = _LastTurn(prompt_bytes, followed is not None)
-        if len(self._last_turns) > MAX_SESSIONS:
-            self._last_turns.popitem(last=False)
+            is_follow_up = followed is not None or self._is_second(blocks, answers)
+            self._last_turns[ends[0]] = _LastTurn(text_bytes, is_follow_up)
+        elif blocks:
+            self._openings[blocks[-1]] = min(answers, self._openings.pop(blocks[-1], answers))
+        for known in self._last_turns, self._openings:
+            if len(known) > MAX_SESSIONS:
+                known.popitem(last=False)
 
-    def _followed(self, blocks: Sequence[int], prompt_bytes: int) -> int | None:
+    def _is_second(self, blocks: Sequence[int], answers: int) -> bool:
+        openings = self._openings
+        return answers > 0 and any(answers > openings[end] for end in openings.keys() & blocks)
+
+    def _followed(self, blocks: Sequence[int], text_bytes: int) -> int | None:
         """The key of its session's latest turn. A retry is whatever its first try was."""
         for end in filter(self._last_turns.__contains__, reversed(blocks)):
             last = self._last_turns[end]
-            is_retry = prompt_bytes == last.prompt_bytes and last.is_follow_up
-            return end if is_retry or prompt_bytes > last.prompt_bytes else None
+            is_retry = text_bytes == last.text_bytes and last.is_follow_up
+            return end if is_retry or text_bytes > last.text_bytes else None
         return None
