@@ -43,7 +43,7 @@ def is_possible(
 ) -> bool:
     """Whether a stream could be continued, were it cut now."""
     if stream.transcript.trace is not None:
-        return True
+        return not stream.is_mid_grammar
     try:
         fields = as_completion_request(request, model.dialect, changes)
         resumption.check_resumable(fields, stream.transcript)

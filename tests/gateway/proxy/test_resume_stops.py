@@ -1,4 +1,4 @@
-"""Answers with tools and stop strings, or several choices, outlive their pod."""
+"""Answers with tools and stop strings outlive their pod."""
 
 import random
 
@@ -52,16 +52,13 @@ async def test_a_stop_string_ends_the_answer_wherever_it_was_cut(cutting, api):
         assert await cutting.cut(api, "Hello", [place], **fields) == whole, place
 
 
-async def test_several_choices_with_tools_are_made_again(cutting):
+async def test_several_choices_stream_as_they_are_made(cutting):
     tools = [{"type": "function", "function": {"name": "weather"}}]
     body = {"messages": [{"role": "user", "content": CALL}], "tools": tools, "n": 2}
-    body |= {"model": MODEL, "stream": True, "cache_salt": cutting.plan_cuts([5])}
+    body |= {"model": MODEL, "stream": True, "cache_salt": cutting.plan_cuts([8])}
     reply = await cutting.gateway.http.post("/v1/chat/completions", json=body)
-    choices = [chunk["choices"][0] for chunk in chunks_of(reply.content)]
-    calls = [(it["index"], call) for it in choices for call in it["delta"].get("tool_calls", ())]
-    assert sorted(index for index, call in calls if call.get("id")) == [0, 1]
-    assert [it["finish_reason"] for it in choices if it["finish_reason"]] == ["tool_calls"] * 2
-    assert await cutting.gateway.metric("retries_total") == 1
+    assert any(it["choices"][0]["delta"].get("tool_calls") for it in chunks_of(reply.content))
+    assert "more than one choice" in reply.text
 
 
 def test_text_that_is_passed_on_never_holds_the_start_of_the_first_stop():
@@ -73,6 +70,10 @@ def test_text_that_is_passed_on_never_holds_the_start_of_the_first_stop():
         assert (found and found[1]) == min(ends, default=None)
         for size in range(found[1] - len(found[0]) + 1, found[1]) if found else ():
             assert may_be_stopping(text[:size], stops)
+
+
+def test_a_huge_stop_string_costs_no_more_than_the_text():
+    assert not may_be_stopping("ab" * 1000, ["c" * 30_000_000])
 
 
 def test_what_the_client_has_is_not_repeated():

@@ -27,6 +27,7 @@ from tests.support.scripted_engine import (
     streams,
 )
 from tests.support.scripted_model import MODEL
+from tokenyard_gateway.proxy.parsed_streams import generation
 
 RECORDINGS = {
     path.name: path.read_bytes()
@@ -155,9 +156,17 @@ async def test_a_grammar_that_the_client_did_not_ask_for_is_not_begun_in_its_mid
 @pytest.mark.parametrize("api", APIS)
 async def test_a_grammar_that_covers_the_reasoning_starts_afresh(cutting, vllm, expected, api):
     vllm.rendered_sampling = {"structured_outputs": {"structural_tag": "<|channel|>analysis"}}
-    for fields in {"tool_choice": REQUIRED[api]}, {"strict": True}:
-        assert await cutting.cut(api, CUE, [4, IN_FIRST_CALL], **fields) == expected
+    assert await cutting.cut(api, CUE, [4, IN_FIRST_CALL], tool_choice=REQUIRED[api]) == expected
+    assert await cutting.cut(api, CUE, [4, 6], strict=True) == expected
     assert not vllm.continuations
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_text_beside_strict_tools_streams_under_such_a_grammar(cutting, vllm, expected, api):
+    vllm.rendered_sampling = {"structured_outputs": {"structural_tag": "<|channel|>analysis"}}
+    assert await cutting.cut(api, CUE, [], strict=True) == expected
+    with pytest.raises((openai.APIError, anthropic.APIError), match="covers this model's reason"):
+        await cutting.cut(api, CUE, [15], strict=True)
 
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
@@ -220,6 +229,23 @@ async def test_tensors_count_in_body_memory_until_they_are_sent(vllm, expected, 
         with pytest.raises(openai.APIError, match="--body-memory has no room"):
             await fleet.cut("chat", CUE, [IN_FIRST_CALL], **with_picture("chat", CUE))
     assert sum(it.target == "/v1/messages" for pod in fleet.pods for it in pod.requests) == 1
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+async def test_a_session_of_screenshots_is_not_rendered_on_every_turn(cutting, expected, api):
+    fields = {name: said * 3 for name, said in with_picture(api, CUE).items()}
+    assert await cutting.cut(api, CUE, [], **fields) == expected
+    assert [it.target for pod in cutting.pods for it in pod.requests] == [f"/v1/{api}"]
+
+
+@pytest.mark.parametrize("api", ["messages"])
+async def test_huge_tensors_pass_only_after_a_cut(cutting, vllm, expected, api, monkeypatch):
+    monkeypatch.setattr(generation, "MOST_ROUTINE_BYTES", 2**19)
+    vllm.rendered = TENSORS
+    assert await cutting.cut(api, CUE, [], **with_picture(api, CUE)) == expected
+    assert not any("generate" in it.target for pod in cutting.pods for it in pod.requests)
+    await cutting.cut("chat", CUE, [IN_FIRST_CALL], **with_picture("chat", CUE))
+    assert [it["features"] for it in vllm.continuations] == [TENSORS["features"]]
 
 
 async def test_a_generated_response_names_its_model_where_the_request_does_not(cutting, vllm):

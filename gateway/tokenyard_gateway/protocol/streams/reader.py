@@ -89,7 +89,9 @@ class ClientStream(StreamReader):
         super().__init__()
         self.hold = hold
         self.holds_reasoning = False
-        """Whether `hold` takes in the reasoning too, and so all that follows it."""
+        """Whether `hold` takes in the reasoning too, as where one grammar covers all output."""
+        self.is_mid_grammar = False
+        """The client has the start of such output, so no other pod can go on with it."""
         self._hides_reasoning = False
         self._lag_tokens = 0
         self.refused = False
@@ -156,6 +158,11 @@ class ClientStream(StreamReader):
         self.hold, self._is_under_grammar = Hold.NOTHING, False
 
     def _withholds(self, *, is_call: object, is_text: object) -> bool:
+        if self.holds_reasoning and self.hold is Hold.CALLS and (is_call or is_text):
+            # Text has to stream, or strict tools would turn every answer into a whole one.
+            self.holds_reasoning = False
+            self.is_mid_grammar = self._is_under_grammar and not is_call
+            self._is_under_grammar = False
         is_held = self.hold is Hold.ANSWER if is_text else self.holds_reasoning
         if self.hold and (is_call or is_held):
             # Holding is of use only if another pod could carry on from what was sent.

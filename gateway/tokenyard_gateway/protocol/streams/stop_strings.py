@@ -36,7 +36,10 @@ def first_stop(text: str, stops: Sequence[str], after: int) -> tuple[str, int] |
 def may_be_stopping(text: str, stops: Sequence[str]) -> bool:
     """Whether it ends inside a character, or inside what could become a stop string."""
     return text.endswith("\ufffd") or any(
-        text.endswith(stop[:size]) for stop in stops for size in range(1, len(stop))
+        text.endswith(stop[:size])
+        for stop in stops
+        for size in range(1, min(len(stop), len(text) + 1))
+        if stop[size - 1] == text[-1]
     )
 
 

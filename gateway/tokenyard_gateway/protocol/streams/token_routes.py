@@ -34,6 +34,9 @@ from tokenyard_gateway.transport.client.connection import Body
 RENDER = b"/render"
 GENERATE_PATH = b"/inference/v1/generate"
 PING: Changes = {"messages": [{"role": "user", "content": "ping"}]}
+MOST_ROUTINE_BYTES = 48 * 2**20
+"""Of a prompt that is rendered before any cut. Qwen-VL's tensors are 8 bytes for each pixel."""
+_MOST_ROUTINE_MEDIA = 2
 
 _UNTRACED_FIELDS = ("logprobs", "top_logprobs", "logprob_token_ids", "use_beam_search", "echo")
 _NATIVE_RESPONSE_FIELDS = ("top_logprobs", "enable_response_messages", "prompt", "background")
@@ -56,6 +59,7 @@ _STREAMED = {
     "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     "return_token_ids": False,
 }
+_NULL = Raw(b"null")
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
@@ -144,8 +148,9 @@ def is_generated(request: InferenceRequest, routes: TokenRoutes) -> bool:
     body, api = request.body, request.endpoint.api
     if routes is TokenRoutes.ABSENT or body is None or not request.route.generates:
         return False
-    # Rendered media is tensors, many times its size. Plain text can go on without them.
-    if request.route.has_media and not is_parsed(request, routes):
+    # Rendered media is tensors, and every turn would carry them all. Plain text needs none.
+    media = request.prompt.media_count
+    if media and (media > _MOST_ROUTINE_MEDIA or not is_parsed(request, routes)):
         return False
     if api is not Api.RESPONSES or not request.streamed:
         return api is Api.MESSAGES and is_traced(request, routes)
@@ -165,8 +170,8 @@ class Rendered:
         assert request.body is not None
         self._body = request.body
         self._fields = _decode_fields(reply)
-        self.settings = settings = _decode_settings(reply)
-        settings.token_ids = settings.token_ids.copy()
+        self._features = self._fields.pop("features", _NULL)
+        self.settings = settings = _decode_settings(_encode(self._fields))
         self.prompt_tokens = bytes(settings.token_ids).count(b",") + 1
         is_response = request.endpoint.api is Api.RESPONSES
         self._tools = Tools(_response_tools(self._body) if is_response else [])
@@ -214,8 +219,8 @@ class Rendered:
 
     def _generation(self, own: Changes) -> Body:
         """Only once: it lets go of the reply, so that media's tensors are freed with the body."""
-        fields, self._fields = self._fields, {}
-        features = fields.pop("features", Raw(b"null"))
+        fields, features = self._fields, self._features
+        self._fields, self._features = {}, _NULL
         rest = memoryview(_encode({**fields, **_STREAMED, **own}))[1:]
         return [b'{"features":', memoryview(features), b",", rest]
 

@@ -12,9 +12,7 @@ from tokenyard_gateway.protocol.streams.chunks import Chunk, Delta
 from tokenyard_gateway.protocol.streams.continuation import RawTokens
 from tokenyard_gateway.protocol.streams.reader import ClientStream, StreamReader
 from tokenyard_gateway.protocol.streams.replay import DERENDER_PATH, Replay
-from tokenyard_gateway.protocol.streams.token_routes import (
-    Rendered,
-)
+from tokenyard_gateway.protocol.streams.token_routes import Rendered
 from tokenyard_gateway.protocol.streams.transcript import Trace
 from tokenyard_gateway.proxy.attempt import AttemptFailedError
 from tokenyard_gateway.proxy.parsed_streams.pod_calls import call

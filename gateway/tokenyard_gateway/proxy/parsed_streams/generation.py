@@ -10,18 +10,16 @@ from tokenyard_gateway.protocol.endpoints import Api
 from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.protocol.streams.blocks import BlockStream
 from tokenyard_gateway.protocol.streams.continuation import ParsedTokens
-from tokenyard_gateway.protocol.streams.grammar import Hold, output_to_hold
+from tokenyard_gateway.protocol.streams.grammar import output_to_hold
 from tokenyard_gateway.protocol.streams.reader import ClientStream, StreamReader
-from tokenyard_gateway.protocol.streams.stop_strings import (
-    lag_tokens,
-)
+from tokenyard_gateway.protocol.streams.stop_strings import lag_tokens
 from tokenyard_gateway.protocol.streams.token_routes import (
     GENERATE_PATH,
+    MOST_ROUTINE_BYTES,
     PING,
     TokenRoutes,
     hides_reasoning,
     is_generated,
-    is_parsed,
     is_traced,
     shown_reasoning,
 )
@@ -49,7 +47,7 @@ async def begin(
     if is_generated(request, routes) and (traced or not hides_reasoning(request)):
         # Where it is refused, the ordinary route says why, in its own API's words.
         with contextlib.suppress(NoRoomError), Rendering(attempt.pod, request) as rendering:
-            if rendered := await rendering.of(derive(shown)):
+            if rendered := await rendering.of(derive(shown), MOST_ROUTINE_BYTES):
                 generation = partial(UpstreamRequest, GENERATE_PATH)
                 is_stream = await attempt.send(generation(rendered.answer(changes)))
                 holds_reasoning = rendered.has_reasoning_in_grammar
@@ -67,9 +65,6 @@ async def begin(
         assert request.body is not None
         stream.trace_tokens(lag_tokens=lag_tokens(request.body), hides_reasoning=bool(shown))
         stream.holds_reasoning = holds_reasoning
-    elif request.count_answers() > 1 and is_parsed(request, routes):
-        # A trace follows one choice. Held back whole, several can be made again.
-        stream.hold, stream.holds_reasoning = Hold.ANSWER, True
     if rendered is None:
         return stream, stream
     assert isinstance(stream, BlockStream)

@@ -1,14 +1,12 @@
 """Calls to a pod's token routes that are answered whole."""
 
+from math import inf
 from typing import Self
 
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.protocol.request import InferenceRequest
-from tokenyard_gateway.protocol.streams.token_routes import (
-    RENDER,
-    Rendered,
-)
+from tokenyard_gateway.protocol.streams.token_routes import RENDER, Rendered
 from tokenyard_gateway.protocol.upstream import UpstreamRequest
 from tokenyard_gateway.proxy import resume
 from tokenyard_gateway.proxy.attempt import AttemptFailedError, TryElsewhereError
@@ -35,11 +33,12 @@ class Rendering:
     def __exit__(self, *_: object) -> None:
         self._memory.release()
 
-    async def of(self, upstream: UpstreamRequest) -> Rendered | None:
+    async def of(self, upstream: UpstreamRequest, most_bytes: float = inf) -> Rendered | None:
         reply = bytearray()
 
         def keep(part: bytes) -> None:
-            if not self._memory.holds_rendered(len(reply) + len(part)):
+            size = len(reply) + len(part)
+            if size > most_bytes or not self._memory.holds_rendered(size):
                 raise NoRoomError
             reply.extend(part)
 

@@ -8,9 +8,7 @@ import msgspec
 from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.protocol.streams.chunks import Choice
 from tokenyard_gateway.protocol.streams.stop_strings import as_list, first_stop, may_be_stopping
-from tokenyard_gateway.protocol.streams.token_routes import (
-    Rendered,
-)
+from tokenyard_gateway.protocol.streams.token_routes import Rendered
 from tokenyard_gateway.protocol.streams.transcript import Trace
 from tokenyard_gateway.proxy.parsed_streams.pod_calls import call
 
