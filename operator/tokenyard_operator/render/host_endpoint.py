@@ -59,11 +59,9 @@ def endpoint(
     own = [each for each in variables if each not in common]
     files = {each["name"]: _file_of(each) for each in own if each.get("valueFrom")}
     room = footprint.room(memory_share)
-    fetch: Object = next(
-        (it for it in alone["spec"]["initContainers"] if it["name"] == weights.FETCH_CONTAINER), {}
-    )
+    fetch = weights.fetch_container(alone["spec"])
     secret = model.spec.source_secret if fetch else None
-    dropped: tuple[str, ...] = ("--compile-cache=", "--peer=")
+    dropped: tuple[str, ...] = ("--compile-cache=",)
     if not weights.is_cache_shared(model, pool):
         dropped += ("--size=",)  # It would count the neighbours' weights, and no others are kept.
     made = Endpoint(

@@ -214,15 +214,16 @@ def _as_fetcher(fetch: Object, *, is_shared: bool) -> Object:
     options += [] if is_shared else ["--own-cache"]
     config = {"name": "tokenyard-host", "mountPath": _CONFIG_PATH, "readOnly": True}
     default_token = weights.DEFAULT_SOURCE_SECRET
+    variables = [
+        each
+        for each in fetch["env"]
+        if each.get("valueFrom", {}).get("secretKeyRef", {}).get("name") != default_token
+    ]
     return fetch | {
         "command": ["python3", "-m", "tokenyard_runtime.host.fetcher"],
         "args": [*options, f"--fetched={weights.LINK_FOLDER}"],
         "restartPolicy": "Always",
-        "env": [
-            each
-            for each in fetch["env"]
-            if each.get("valueFrom", {}).get("secretKeyRef", {}).get("name") != default_token
-        ],
+        "env": [*variables, weights.PEER_TOKEN],
         "volumeMounts": [*fetch["volumeMounts"], config],
     }
 

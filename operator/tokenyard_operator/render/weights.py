@@ -24,6 +24,7 @@ from tokenyard_operator.render.overrides import RenderError, field_at
 
 FETCH_CONTAINER, OWN_CACHE_CONTAINER = "fetch", "own-cache"
 KEEPER_PORT = 8101
+PEER_TOKEN = objects.from_secret("TOKENYARD_PEER_TOKEN", objects.GROUP_TOKEN_FIELD)
 DEFAULT_SOURCE_SECRET = "hf-token"
 CACHE_PATH, LINK_FOLDER, VOLUMES_PATH = "/tokenyard/cache", "/tokenyard/model", "/volumes"
 COMPILE_CACHE_PATH = "/tokenyard/compiled"
@@ -152,8 +153,7 @@ def use_keeper(template: Object, model: Model, commit: str | None) -> None:
         return
     service = f"{keeper_service(model)}.{model.metadata.namespace}.svc"
     fetch["args"] = [*fetch["args"], f"--peer={service}:{KEEPER_PORT}"]
-    token = objects.from_secret("TOKENYARD_PEER_TOKEN", objects.GROUP_TOKEN_FIELD)
-    fetch["env"] = [*fetch.get("env", ()), token]
+    fetch["env"] = [*fetch.get("env", ()), PEER_TOKEN]
     if model.spec.split.nodes == 1:
         packing.prefer_near(pod, model.name, {KEEPER_LABEL: model.name})
 

@@ -75,6 +75,24 @@ def test_a_new_model_takes_no_gpu_until_its_keeper_is_ready_and_a_fixed_one_then
     assert (world.tick()["m"].reason, world.keepers) == ("Ready", {})
 
 
+def test_a_model_that_shares_gets_no_host_until_its_keeper_has_the_weights_to_copy():
+    world = Nodes()
+    world.model("m", gpuSharing={"group": "quiet"})
+    world.keeper_status = DOWNLOADING
+    for _ in range(2):
+        assert (world.tick(60)["m"].reason, list(world.planned.hosts.apply)) == ("Downloading", [])
+
+    world.keeper_status = READY
+    world.tick()
+    [host] = (it for it in world.planned.hosts.apply if it["kind"] == "ReplicaSet")
+    template = host["spec"]["template"]
+    assert "--peer=" in str(template["metadata"]["annotations"])
+    assert "TOKENYARD_PEER_TOKEN" in str(template["spec"]["initContainers"])
+    assert "TOKENYARD_PEER_TOKEN" not in str(template["spec"]["containers"])
+    world.tick()
+    assert world.keepers == {"m": "a"}
+
+
 @pytest.mark.parametrize(
     "container",
     [

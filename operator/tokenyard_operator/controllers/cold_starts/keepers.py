@@ -96,7 +96,7 @@ class Keepers:
                 self._kept[each.node] -= each.disk_bytes
             wanted = None
             is_kept = all(weights.has_keeper(each["spec"]) for each in role.templates.values())
-            if is_kept and isinstance(facts, ModelFacts) and not role.model.spec.gpu_sharing:
+            if is_kept and isinstance(facts, ModelFacts):
                 wanted = self._keep(workload, role, facts, logs)
             self._delete += [Removal(kinds.DAEMON_SETS, it.key) for it in live if it.key != wanted]
 
@@ -120,9 +120,12 @@ class Keepers:
         is_large = facts.download_bytes >= WORTH_WAITING_BYTES
         is_new = is_large and workload.rollout.is_edit and workload.rollout.fetched != content
         is_new &= not any(it.revision in role.revisions.values() for it in workload.pods)
+        # A host keeps its guests' weights itself, so their keepers only come first.
+        is_guest = spec.gpu_sharing is not None
+        is_new &= not (is_guest and (workload.pods or workload.model.status.get("places")))
         is_starting = bool(self._live[workload.model.key]) and not _is_settled(workload, role)
-        is_needed = spec.may_sleep or is_new or is_starting
-        may_grow = is_large and spec.scaling_policy != "fixed"
+        is_needed = (spec.may_sleep and not is_guest) or is_new or is_starting
+        may_grow = is_large and spec.scaling_policy != "fixed" and not is_guest
         wanted = None
         if (is_needed or may_grow) and spec.replicas != 0:
             share = keeper_nodes.MOST_DISK_SHARE if is_needed else keeper_nodes.SPARE_DISK_SHARE
@@ -193,10 +196,11 @@ class Keepers:
 
 
 def _is_settled(workload: Workload, role: RunnableRole[Object]) -> bool:
-    """Prefill pods copy from the keeper too, and only the Model's status tells of them here."""
+    """Hosts and prefill pods copy from it too, and only the Model's status tells of them here."""
     model, revisions = workload.model, role.revisions.values()
-    if "prefill" in model.status and condition_of(model.raw, "Ready").get("status") != "True":
-        return False
+    is_ready = condition_of(model.raw, "Ready").get("status") == "True"
+    if role.model.spec.gpu_sharing or ("prefill" in model.status and not is_ready):
+        return is_ready
     return bool(workload.pods) and all(
         pod.is_ready and pod.revision in revisions for pod in workload.pods
     )

@@ -169,8 +169,10 @@ def plan(
             facts = findings[workload.model.uid].reading
             keepers.consider(workload, admitted, facts, known.logs)
             # One that serves goes on scaling, and only its new pods wait.
-            if not any(pod.is_ready for pod in workload.pods):
-                admitted = keepers.wait_of(workload) or admitted
+            wait = keepers.wait_of(workload)
+            if wait and not any(pod.is_ready for pod in workload.pods):
+                admitted = wait
+                guests.pop(workload.name, None)
         if isinstance(admitted, Diagnosis):
             outcomes[workload.name] = RoleChanges(admitted, is_held=True)
             reserved += autoscaler_input.reservations(workload, pools)
