@@ -4,6 +4,7 @@ python -m tools.cli_reference
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,25 +20,39 @@ _OPENING = """\
 # Commands
 
 Every command takes `--help`, and `tokenyard --version` prints the version. A duration has
-a unit: `50ms`, `1.5s`, `1m30s`.
-
-| command | does |
-|---|---|"""
+a unit: `50ms`, `1.5s`, `1m30s`. `…` marks what may be repeated."""
 
 _VALUES = {"int": "N", "float": "NUMBER", "Path": "PATH"}
 
 
 def reference_page() -> str:
     commands = dict(_commands(typer.main.get_command(app)))
-    lines = [_OPENING]
-    for name, command in commands.items():
-        summary = _cell(_help(command).partition("\n\n")[0])
-        lines.append(f"| [`{name}`](#tokenyard-{name.replace(' ', '-')}) | {summary} |")
+    shown = {
+        name: [each for each in command.params if not each.hidden]
+        for name, command in commands.items()
+    }
+    shared = _shared([each for parameters in shown.values() for each in parameters])
+    links = [f"[`{name}`](#tokenyard-{name.replace(' ', '-')})" for name in commands]
+    lines = [_OPENING, "", ", ".join(links), "", "## Shared options", ""]
+    lines += ["These mean the same in every command that names them.", "", *sorted(shared)]
     for name, command in commands.items():
         lines += ["", f"## tokenyard {name}", "", _help(command)]
-        if shown := [each for each in command.params if not each.hidden]:
-            lines += ["", "| takes | default | meaning |", "|---|---|---|", *map(_row, shown)]
+        if own := [_entry(each) for each in shown[name] if _entry(each) not in shared]:
+            lines += ["", *own]
+        if others := [f"`{each.opts[0]}`" for each in shown[name] if _entry(each) in shared]:
+            lines += ["", f"[Shared options](#shared-options): {', '.join(others)}."]
     return "\n".join(lines) + "\n"
+
+
+def _shared(parameters: list[Any]) -> set[str]:
+    """The entry of each option that several commands word alike: one for a name, at most."""
+    options = [each for each in parameters if each.param_type_name == "option"]
+    uses = Counter((each.opts[0], _entry(each)) for each in options)
+    commonest: dict[str, str] = {}
+    for (name, entry), count in uses.most_common():
+        if count > 1:
+            commonest.setdefault(name, entry)
+    return set(commonest.values())
 
 
 def _commands(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -52,14 +67,17 @@ def _help(command: Any) -> str:
     return inspect.cleandoc(command.help)
 
 
-def _row(parameter: Any) -> str:
+def _entry(parameter: Any) -> str:
     meaning = [parameter.help or ""]
     if choices := parameter.type_descriptor.choices:
         meaning.append(f"One of {', '.join(f'`{choice}`' for choice in choices)}.")
     if parameter.envvar:
         meaning.append(f"Also read from `{parameter.envvar}`.")
-    cells = _usage(parameter), _default(parameter), " ".join(meaning)
-    return f"| {' | '.join(map(_cell, cells))} |"
+    if parameter.required:
+        meaning.append("Required.")
+    elif default := _default(parameter):
+        meaning.append(f"Default: {default}.")
+    return " ".join(f"- {_usage(parameter)}: {' '.join(meaning)}".split())
 
 
 def _usage(parameter: Any) -> str:
@@ -74,8 +92,6 @@ def _usage(parameter: Any) -> str:
 
 def _default(parameter: Any) -> str:
     default = parameter.default
-    if parameter.required:
-        return "required"
     if isinstance(parameter.show_default, str):
         return parameter.show_default
     if isinstance(default, bool):
@@ -83,10 +99,6 @@ def _default(parameter: Any) -> str:
             return ""
         default = (parameter.opts if default else parameter.secondary_opts)[0]
     return "" if default in (None, "") or not parameter.show_default else f"`{default}`"
-
-
-def _cell(text: str) -> str:
-    return " ".join(text.split()).replace("|", "\\|")
 
 
 if __name__ == "__main__":
