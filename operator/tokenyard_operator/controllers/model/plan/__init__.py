@@ -5,7 +5,7 @@ each namespace's keys.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -15,14 +15,13 @@ from tokenyard_autoscaler.solver.placement import Ledger
 from tokenyard_core.kube.priority_classes import PriorityClass
 from tokenyard_core.kube.resources import Object, is_terminating
 from tokenyard_core.offerings import Offering, Shape
-from tokenyard_core.specs import GPUPool, Model
+from tokenyard_core.specs import GPUPool
 from tokenyard_operator.cluster.custom_resources import Invalid
 from tokenyard_operator.cluster.installation import Installation
-from tokenyard_operator.cluster.kinds import NETWORK_POLICIES, SERVICES
 from tokenyard_operator.cluster.nodes import NodeHardware, node_type
 from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.cluster.state import Cluster
-from tokenyard_operator.cluster.writes import Removal, Writes
+from tokenyard_operator.cluster.writes import Writes
 from tokenyard_operator.controllers.cold_starts import timings
 from tokenyard_operator.controllers.cold_starts.keepers import KeeperChanges, Keepers
 from tokenyard_operator.controllers.model import autoscaler_input, unhealthy_pods, usable_pools
@@ -34,20 +33,19 @@ from tokenyard_operator.controllers.model.admission import (
 )
 from tokenyard_operator.controllers.model.diagnosis import Diagnosis, LogQuery, Logs, ReadyReason
 from tokenyard_operator.controllers.model.facts.requests import FactsReading, FactsRequest
+from tokenyard_operator.controllers.model.plan.writes import key_secrets, model_writes
 from tokenyard_operator.controllers.model.role import DemandReports, ReplicaState, RunnableRole
 from tokenyard_operator.controllers.model.role_changes import (
-    PlanContext,
     RoleChanges,
     converge,
     remove,
 )
 from tokenyard_operator.controllers.model.rollout.imposed import Turns
+from tokenyard_operator.controllers.model.rollout.offering_changes import PlanContext
 from tokenyard_operator.controllers.model.status import (
     RoleReport,
     ScalingResult,
     diagnosis_of,
-    events_of,
-    model_status,
 )
 from tokenyard_operator.controllers.model.workload import (
     Workload,
@@ -58,7 +56,7 @@ from tokenyard_operator.controllers.sharing.guests import Guest, host_memory_byt
 from tokenyard_operator.controllers.sharing.hosts import HostChanges, Hosts
 from tokenyard_operator.controllers.sharing.live_hosts import HostStates
 from tokenyard_operator.controllers.sharing.outcomes import with_places
-from tokenyard_operator.render import multi_node, objects
+from tokenyard_operator.render import objects
 from tokenyard_operator.render.kv_cache import plan_cache
 
 
@@ -259,7 +257,7 @@ def plan(
         logs |= {log} if log else set()
     kept = keepers.changes()
     writes = [
-        _model_writes(roles, findings[uid], replacements[uid], cluster, now)
+        model_writes(roles, findings[uid], replacements[uid], cluster, now)
         for roles in reports
         for uid in [roles[0].workload.model.uid]
     ]
@@ -272,7 +270,7 @@ def plan(
         if not is_terminating(cache.raw)
     ]
     return ClusterPlan(
-        keys=list(_keys(cluster, writes, kept.apply, installation)),
+        keys=list(key_secrets(cluster, writes, kept.apply, installation)),
         writes=writes,
         states=states,
         faults=known.faults.after(failing, replaced, context.now),
@@ -309,72 +307,3 @@ def _spare_room(observed: Observed, decisions: Mapping[str, Decision]) -> Ledger
     for pool, namespace in hosts.values():
         spare.take(Offering(pool, Shape(), None), 1, namespace)
     return spare
-
-
-def _model_writes(
-    roles: Sequence[RoleReport],
-    findings: Findings,
-    replacements: Sequence[unhealthy_pods.Replacement],
-    cluster: Cluster,
-    now: datetime,
-) -> Writes:
-    decode = roles[0].workload
-    apply = [obj for role in roles for obj in role.outcome.apply]
-    delete = [removal for role in roles for removal in role.outcome.delete]
-    if is_held := roles[0].outcome.is_held:
-        # A prefill pod of the new spec would be of no use to decode pods of the old one.
-        apply, delete = [], [] if decode.holds_name else delete
-    elif isinstance(model := decode.model.parsed, Model):
-        has_groups = model.spec.split.nodes > 1 or any(
-            each.shape.nodes > 1 for each in roles[0].outcome.replicas
-        )
-        companions = [_disruption_budget(roles[0], has_groups=has_groups)]
-        if has_groups:
-            companions += multi_node.shared(decode.model.raw, model)
-        elif not decode.groups:
-            key = decode.model.key[0], multi_node.service_name(model.name)
-            left = [kind for kind in (SERVICES, NETWORK_POLICIES) if cluster.has(kind, key)]
-            delete += [Removal(kind, key) for kind in left]
-        apply = [*(each for each in companions if not cluster.is_current(each)), *apply]
-        if not (apply or delete):
-            is_settled = all(role.outcome.is_settled for role in roles)
-            delete = [it.removal for it in unhealthy_pods.next_to_go(replacements, is_settled)]
-    return Writes(
-        decode.model,
-        model_status(roles, findings, now),
-        apply,
-        delete,
-        shrink={} if is_held else {key: n for it in roles for key, n in it.outcome.shrink.items()},
-        marks={pod: mark for role in roles for pod, mark in role.outcome.marks.items()},
-        events=events_of(roles),
-        is_held=is_held,
-    )
-
-
-def _disruption_budget(role: RoleReport, *, has_groups: bool) -> Object:
-    workload = role.workload
-    if not has_groups:
-        return objects.disruption_budget(workload.model.raw)
-    # Kubernetes would not miss a group that has no pods, as one that is parked or not yet made.
-    wanted = sum(each.shape.nodes * count for each, count in role.outcome.replicas.items())
-    # A rollout's extra group has ready workers long before it serves.
-    deployed = sum(it.controller.replicas for it in workload.groups)
-    deployed += sum(it.replicas for it in workload.deployments)
-    return objects.disruption_budget(workload.model.raw, max(wanted, deployed))
-
-
-def _keys(
-    cluster: Cluster,
-    writes: Sequence[Writes],
-    keepers: Sequence[Object],
-    installation: Installation,
-) -> Iterator[Object]:
-    owners: dict[str, list[Object]] = defaultdict(list)
-    for store in (cluster.models, cluster.caches):
-        for (namespace, _), owner in store.items.items():
-            owners[namespace] += [] if is_terminating(owner.raw) else [owner.raw]
-    active = {each.subject.key[0] for each in writes if not each.is_held}
-    for namespace in sorted(active | {each["metadata"]["namespace"] for each in keepers}):
-        wanted = objects.key_secret(namespace, owners[namespace], installation)
-        if not cluster.is_current(wanted):
-            yield wanted
