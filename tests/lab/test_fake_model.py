@@ -59,6 +59,12 @@ def test_a_chat_answer_is_sentences_that_survive_a_cut_and_a_trim(question):
     assert all(piece.isspace() or piece == piece.rstrip() for piece in pieces)
 
 
+@given(st.text(max_size=30))
+def test_a_chat_answer_says_that_no_model_wrote_it(question):
+    _, opening, *_ = generate(asking(question), StopRules(1000)).text(0, 1000).split("\n\n")
+    assert "simul" in opening or "pretend" in opening
+
+
 @given(st.text(min_size=1, max_size=9), st.integers(0, 50))
 def test_an_answer_that_the_user_began_continues_too(start, cut):
     whole = generate(asking("Hi", start), StopRules(60))
