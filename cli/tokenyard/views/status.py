@@ -72,6 +72,9 @@ def _remarks(model: ModelView) -> Iterator[Text]:
         if pod.host and not is_faulty(pod):
             state = "awake" if pod.state == "serving" else pod.state
             yield text(f"{model.name}: {state} on {pod.host}; wakes so far: {pod.wakes}", "dim")
+    if start := model.last_start:
+        parts = "".join(f", {name} {seconds} s" for name, seconds in start.parts_s.items())
+        yield text(f"{model.name}: its last start took {start.total_s} s{parts}", "dim")
     for decision in model.decisions[:1]:
         if decision.reason != "Fixed" or model.health != "ok":
             at = f"{datetime.fromtimestamp(decision.at):%H:%M:%S}"

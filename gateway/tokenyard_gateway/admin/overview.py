@@ -103,6 +103,7 @@ def _model(
         pods=views,
         decisions=list(reversed(model.decisions)),
         adapters=[each.ref.name for each in spec.adapters],
+        last_start=standing.last_start,
     )
 
 

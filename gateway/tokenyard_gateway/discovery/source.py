@@ -18,7 +18,7 @@ from tokenyard_core.served_names import NameRefusal
 from tokenyard_core.specs import Adapter, GPUPool, Model, ModelRoute, Tenant
 from tokenyard_core.specs.model import SLO
 from tokenyard_core.wire.gpu_findings import Finding
-from tokenyard_core.wire.overview import ScalingDecision
+from tokenyard_core.wire.overview import LastStart, ScalingDecision
 from tokenyard_core.wire.sidecar import AdapterRef
 
 _log = logging.getLogger(__name__)
@@ -93,6 +93,7 @@ class Standing:
     replicas: Mapping[str, int] = field(default_factory=dict)
     """By offering, whether or not they are ready."""
     decision: ScalingDecision | None = None
+    last_start: LastStart | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,10 @@ from datetime import datetime
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.kube.resources import Object, condition_of
 from tokenyard_core.wire.gpu_findings import FINDINGS_ANNOTATION, Finding, decode_findings
-from tokenyard_core.wire.overview import ScalingDecision
+from tokenyard_core.wire.overview import LastStart, ScalingDecision
 from tokenyard_gateway.discovery.source import RoleAdvice, Standing
+
+_START_PARTS = ("scheduling", "image", "download", "load", "compile")
 
 
 def read_roles(model: Object) -> tuple[RoleAdvice, RoleAdvice]:
@@ -31,6 +33,7 @@ def _role(status: Object, ready: Object, facts: ModelFacts | None) -> RoleAdvice
             ready.get("message", ""),
             {each["name"]: each["replicas"] for each in offerings},
             _decision(status.get("scaling", {})),
+            _last_start(status.get("lastStart", {})),
         ),
     )
 
@@ -41,6 +44,11 @@ def _decision(scaling: Object) -> ScalingDecision | None:
         return ScalingDecision(at, scaling["reason"], scaling["message"])
     except (KeyError, ValueError):
         return None
+
+
+def _last_start(start: Object) -> LastStart | None:
+    parts = {name: seconds for name in _START_PARTS if (seconds := start.get(f"{name}Seconds"))}
+    return LastStart(start["totalSeconds"], parts) if "totalSeconds" in start else None
 
 
 def read_faults(node: Object) -> Sequence[Finding] | None:

@@ -4,14 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import convert, structs
+from rich.console import Console
 
 from tests.support.scripted_engine import hang, replies
 from tests.support.tenants import ask
+from tokenyard.views.status import overview_view
 from tokenyard_core.wire.explanation import ENDINGS, timeline, verdict
 from tokenyard_core.wire.overview import Overview
 from tokenyard_core.wire.overview.merging import merged
 from tokenyard_core.wire.request_record import AttemptRecord, RequestRecord
 from tokenyard_gateway.admin.request_search import Search, search
+from tokenyard_gateway.discovery.source import ServedModel
+from tokenyard_gateway.discovery.statuses import read_roles
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.telemetry.request_log import MAX_RECORDS, RequestLog
 from tools.waiting import await_until
@@ -75,6 +79,21 @@ async def test_a_fault_that_one_gateway_sees_is_in_the_merged_status(fleet):
     [both] = merged([well, structs.replace(well, models=[hung])]).models
 
     assert (model.health, both.health, both.problems) == ("ok", "failing", ["pod-0 is hung."])
+
+
+async def test_status_opens_with_the_trouble_and_says_how_long_a_start_takes(start_gateway):
+    crash = {"type": "Ready", "status": "False", "reason": "CrashLoop", "message": "[red]It exits."}
+    start = {"totalSeconds": 90, "imageSeconds": 30, "downloadSeconds": 0, "loadSeconds": 60}
+    advice, _ = read_roles({"status": {"conditions": [crash], "lastStart": start}})
+    models = ServedModel("a", (), may_sleep=True), ServedModel("z", (), standing=advice.standing)
+    gateway, console = await start_gateway(*models, admin_key="k"), Console(width=200)
+
+    with console.capture() as shown:
+        console.print(overview_view(await overview(gateway)))
+
+    assert shown.get().startswith("z: [red]It exits.\n")
+    assert shown.get().index("CrashLoop") < shown.get().index("Asleep")
+    assert "z: its last start took 90 s, image 30 s, load 60 s" in shown.get()
 
 
 async def test_an_id_is_found_by_its_start_unless_several_start_so(fleet):

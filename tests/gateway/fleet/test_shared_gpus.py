@@ -84,8 +84,8 @@ async def test_a_wake_is_waited_for_recorded_and_counted_and_the_price_is_divide
         (await ask(gateway, "b")).raise_for_status()
         assert await gateway.metric("backend_cached_blocks", model="a") == 0
         models = (await admin(gateway, OVERVIEW_PATH))["models"]
-        pods = [(pod["host"], pod["state"]) for model in models for pod in model["pods"]]
-        assert pods == [("h", "asleep"), ("h", "serving")]
+        pods = [(it["name"], pod["host"], pod["state"]) for it in models for pod in it["pods"]]
+        assert pods == [("b", "h", "serving"), ("a", "h", "asleep")]
         assert sum(model["cost_per_hour"] for model in models) == pytest.approx(PRICE)
 
         reply = await ask(gateway, "a")

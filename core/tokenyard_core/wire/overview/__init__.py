@@ -18,6 +18,13 @@ class ScalingDecision(Struct, frozen=True):
     message: str
 
 
+class LastStart(Struct, frozen=True):
+    """Where the time went, for a model's newest replica that became ready."""
+
+    total_s: int
+    parts_s: dict[str, int]
+
+
 class Traffic(Struct, frozen=True):
     requests_per_s: float = 0.0
     failed_per_s: float = 0.0
@@ -82,6 +89,7 @@ class ModelView(Struct, frozen=True):
     decisions: list[ScalingDecision]
     """Newest first."""
     adapters: list[str]
+    last_start: LastStart | None = None
     state: str = ""
     """One CamelCase word. This and the next two are filled in by `health.judged`."""
     health: Health = "ok"

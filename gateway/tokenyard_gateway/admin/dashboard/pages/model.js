@@ -19,7 +19,7 @@ export async function modelPage({ models }, { name = "" }) {
   const decision = (it) => el("p.entry", { "data-key": it.at }, el("span.muted", `${clock(it.at)} `), el("b", it.reason), ` ${it.message}`);
   return [
     summary(model),
-    card("Pods", podTable(model.pods), prefill && el("p", "Prefill: ", modelLink(prefill.name), " ", stateBadge(prefill))),
+    card("Pods", podTable(model.pods), lastStart(model), prefill && el("p", "Prefill: ", modelLink(prefill.name), " ", stateBadge(prefill))),
     isCallable(model) &&
       card("Slow, retried or failed", requestTable(rows), link("requests", { model: name, outcome: "any" }, "All its requests")),
     Object.keys(model.cache_hits).length > 0 && card("Prompt tokens found in a cache", cacheHits(model.cache_hits)),
@@ -85,6 +85,12 @@ function podTable(pods) {
     ["KV", (it) => percent(it.kv_usage)],
   ];
   return table(columns.filter(Boolean), pods, (it) => it.name);
+}
+
+function lastStart({ last_start: start }) {
+  if (!start) return null;
+  const parts = Object.entries(start.parts_s).map(([name, seconds]) => ` · ${name} ${duration(seconds)}`);
+  return el("p.small.muted", `The last start took ${duration(start.total_s)}`, parts);
 }
 
 function cacheHits(hits) {
