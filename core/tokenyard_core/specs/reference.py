@@ -3,9 +3,10 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from tokenyard_core.engines import ENGINES, Engine, Launch
+from tokenyard_core.engines import ENGINES, Engine, Feature, Launch
 from tokenyard_core.sources import PathSource
 from tokenyard_core.specs.crds import Schema, custom_resource_definitions
+from tokenyard_core.specs.model_rules import ENGINE_LACKS
 
 _OPENING = """\
 <!-- Generated from the specs by: python -m tokenyard_core.specs -->
@@ -28,6 +29,12 @@ checked once those fields are valid. `--json` prints an array of the resources, 
 A file may hold 4 MiB, and 250,000 values nested 64 deep once its aliases are expanded.
 """
 
+_CONDITIONS = """\
+## Conditions
+
+Wherever `status` has `conditions`, each has these fields.
+"""
+
 _ENGINES = """\
 ## Engines
 
@@ -37,13 +44,17 @@ The simulated engine never reads `source`, and `parallelism`
 changes only how many GPUs it counts for.
 """
 
+_FEATURES = "A Model that asks for what its engine lacks is refused.\n"
+
 
 def reference_page() -> str:
     sections = [_OPENING]
+    condition: dict[str, str] = {}
     for crd in custom_resource_definitions():
         schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         scope = "a namespace" if crd["spec"]["scope"] == "Namespaced" else "the whole cluster"
-        fields = dict(_fields(schema["properties"]["spec"]))
+        spec = schema["properties"]["spec"]
+        fields = dict(_fields(spec, top=spec))
         sections += [
             f"## {crd['spec']['names']['kind']}\n",
             f"{schema['description']} It belongs to {scope}.\n",
@@ -55,27 +66,49 @@ def reference_page() -> str:
                 ),
             ),
         ]
-        if rules := list(_rules({"": schema["properties"]["spec"], **fields})):
+        if rules := _rules({"": spec, **fields}):
             sections.append(_table(["field", "refused with"], rules))
         if status := schema["properties"].get("status"):
-            rows = ([f"`{path}`", field["description"]] for path, field in _fields(status))
-            sections.append(_table(["field of `status`", "meaning"], rows))
+            meanings = {path: it["description"] for path, it in _fields(status, top=status)}
+            for path in [path for path in meanings if path.startswith("conditions[]")]:
+                condition[path] = meanings.pop(path)
+            sections.append(_meanings_table(meanings))
+    sections += [_CONDITIONS, _meanings_table(condition)]
     engines = _table(["`engine.name`", "image", "arguments"], map(_engine_row, ENGINES.values()))
-    return "\n".join([*sections, _ENGINES, engines])
+    features = _table(["feature", *ENGINES], map(_feature_row, Feature))
+    return "\n".join([*sections, _ENGINES, engines, _FEATURES, features])
 
 
-def _fields(schema: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
+def _fields(schema: Schema, top: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
+    """An object that only repeats fields of `top`, as a prefill role does, just names them."""
     for name, field in schema.get("properties", {}).items():
-        yield prefix + name, field | {"is_required": name in schema.get("required", ())}
-        yield from _fields(field, f"{prefix}{name}.")
-        yield from _fields(field.get("items", {}), f"{prefix}{name}[].")
+        own = field | {"is_required": name in schema.get("required", ())}
+        inner = field.get("properties", {})
+        if inner and all(top["properties"].get(key) == it for key, it in inner.items()):
+            names = ", ".join(f"`{key}`" for key in inner)
+            meaning = f"{field['description']} Its fields are as above: {names}."
+            yield prefix + name, own | {"description": meaning, "x-kubernetes-validations": []}
+            continue
+        yield prefix + name, own
+        yield from _fields(field, top, f"{prefix}{name}.")
+        yield from _fields(field.get("items", {}), top, f"{prefix}{name}[].")
 
 
-def _rules(fields: dict[str, Schema]) -> Iterator[list[str]]:
+def _meanings_table(meanings: dict[str, str]) -> str:
+    rows = ([f"`{path}`", meaning] for path, meaning in meanings.items())
+    return _table(["field of `status`", "meaning"], rows)
+
+
+def _rules(fields: dict[str, Schema]) -> list[list[str]]:
+    """A row for each message. What engines lack has a table of its own."""
+    refused: dict[str, list[str]] = {}
     for path, field in fields.items():
         owner, schema = (f"{path}[]", field["items"]) if "items" in field else (path, field)
         for rule in schema.get("x-kubernetes-validations", ()):
-            yield [f"`{(owner + rule.get('fieldPath', '')).lstrip('.')}`", rule["message"]]
+            if not rule["message"].startswith(ENGINE_LACKS):
+                name = (owner + rule.get("fieldPath", "")).lstrip(".")
+                refused.setdefault(rule["message"], []).append(f"`{name}`")
+    return [[", ".join(names), message] for message, names in refused.items()]
 
 
 def _type(field: Schema) -> str:
@@ -89,7 +122,7 @@ def _type(field: Schema) -> str:
         return f"text of up to {field['maxLength']:,}"
     if "maximum" in field:
         above = "above " if field.get("exclusiveMinimum") else ""
-        return f"{field['type']}, {above}{field['minimum']:,} to {field['maximum']:,}"
+        return f"{field['type']}, {above}{field['minimum']:,} to {field['maximum']:,.0f}"
     return str(field["type"])
 
 
@@ -103,6 +136,10 @@ def _engine_row(engine: Engine) -> list[str]:
     launch = Launch(PathSource("WEIGHTS"), "SERVED_NAME", host="0.0.0.0", port=8000)
     image = f"`{engine.image}`" if engine.image else "tokenyard's own"
     return [f"`{engine.name}`", image, f"`{' '.join(engine.arguments(launch))}`"]
+
+
+def _feature_row(feature: Feature) -> list[str]:
+    return [feature.value, *("yes" if feature in it.features else "" for it in ENGINES.values())]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
