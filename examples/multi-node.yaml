@@ -1,4 +1,4 @@
-# Each replica takes two nodes of eight GPUs. Ray needs the chart's rayImage: see docs/multi-node.md.
+# Each replica takes two nodes of eight GPUs. Ray needs the chart's rayImage: see docs/large-models.md.
 apiVersion: tokenyard.dev/v1alpha1
 kind: Model
 metadata: {name: llama-405b}
