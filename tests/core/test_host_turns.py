@@ -60,6 +60,14 @@ def test_a_fresh_turn_is_given_up_only_when_idle_and_to_save_a_deadline():
     assert turns([replace(fresh, open=1), called("b", 0.9, NOW + 2.5)], NOW) == Turns()
 
 
+@pytest.mark.parametrize("deadline_in_s", [1, 2.5, 3.5, 20])
+@pytest.mark.parametrize("age_s", [0, 2, 60])
+def test_the_predicted_wait_follows_an_idle_neighbours_turn(age_s, deadline_in_s):
+    guests = [awake("a", 0.9, since=NOW - age_s), called("b", 0.9, NOW + deadline_in_s)]
+    waited_s = next(n / 4 for n in range(100) if turns(guests, NOW + n / 4).drain)
+    assert ready_in_s(guests[1], guests, NOW) == waited_s + 2
+
+
 def test_a_start_that_nobody_waits_for_is_patient_with_a_busy_engine():
     guests = [awake("a", 0.9, open=1), Guest("b", "cold", NOW, 0.9)]
     assert turns(guests, NOW + 1) == Turns()

@@ -105,8 +105,19 @@ def ready_in_s(guest: Guest, guests: Sequence[Guest], now: float) -> float:
     guest, *guests = _beyond_sleep([guest, *(it for it in guests if it.name != guest.name)])
     awake = [each for each in guests if each.state in ("awake", "waking", "draining")]
     victims = _victims(guest.memory_share + _held(awake) - 1 - _ROUNDING, awake, now) or []
-    turn_s = max((it.turn_ends_at - now for it in victims if it.is_busy), default=0.0)
-    return max(turn_s, 0.0) + max((it.wake_s for it in victims), default=0.0) + guest.wake_s
+    sleep_s = max((it.wake_s for it in victims), default=0.0)
+    last_chance = guest.deadline - guest.wake_s - sleep_s
+
+    def yields_at(victim: Guest) -> float:
+        if victim.state == "draining":
+            return now
+        if victim.state == "waking":
+            return victim.turn_ends_at + victim.wake_s
+        earliest = max(victim.since + _SHORTEST_TURN_S, last_chance - _SPARE_S, now)
+        is_early = not victim.is_busy and earliest <= last_chance
+        return min(victim.turn_ends_at, earliest) if is_early else victim.turn_ends_at
+
+    return max([now, *map(yields_at, victims)]) - now + sleep_s + guest.wake_s
 
 
 def _beyond_sleep(guests: Sequence[Guest]) -> list[Guest]:
