@@ -36,12 +36,12 @@ from tokenyard_gateway.routing.types import (
     ReplicaInfo,
     ReplicaSnapshot,
     RoutingRequest,
-    ServiceTier,
     Usage,
 )
 
 _CERTAINLY_LATE = 1.15
 """A request predicted this far past its TTFT target is no longer protected."""
+_WAKE_BATCH = 32
 
 
 class Router:
@@ -283,8 +283,8 @@ class Router:
             matched = MatchedRequest(replace(request, blocks=(), generates=False), now, 1.0, [])
             may_wait = False
         if replicas and replicas[0].wake_s and all(each.wake_s for each in replicas):
-            # There is no load to wait out, and the host must hear of every deadline.
-            may_wait = may_wait and request.tier is not ServiceTier.ONLINE
+            # The host must hear of the first deadlines. A crowd waits here, in its tenants' order.
+            may_wait = may_wait and all(map(self._has_full_batch, replicas))
         if request.share:
             self._accounts.offered(request.share, matched.prompt_tokens, now)
         if self._explainer:
@@ -389,6 +389,11 @@ class Router:
         if not replicas:
             return NO_BACKEND
         return self._place(matched, self._queue.policy.choose(matched, replicas, now), now)
+
+    def _has_full_batch(self, replica: Replica) -> bool:
+        """Of requests that wait for it to wake, and that nothing can overtake any more."""
+        waiting = [it.prefill_s for it in (*replica.prefilling, *replica.decoding) if it.lead_s]
+        return len(waiting) >= _WAKE_BATCH or sum(waiting) > self._context.deadline_s / 3
 
     def _match(self, request: RoutingRequest, now: float) -> MatchedRequest:
         workload = self._workload

@@ -6,7 +6,7 @@ from tests.support.routers import GPU, prompt, teach
 from tokenyard_gateway.routing.policies import POLICIES
 from tokenyard_gateway.routing.router import Router
 from tokenyard_gateway.routing.state.replica import InFlightRequest
-from tokenyard_gateway.routing.types import ReplicaInfo, Usage
+from tokenyard_gateway.routing.types import ReplicaInfo, Share, Usage
 
 
 def shared(names, policy="slo"):
@@ -39,6 +39,18 @@ def test_requests_for_a_sleeping_engine_are_neither_queued_nor_shed():
     now = teach(router, {"a": GPU})
     router.report_wake("a", 30.0)
     assert all(isinstance(router.route(prompt(), now + i), InFlightRequest) for i in range(30))
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("tokens", [1000, 10_000])
+def test_a_flood_during_a_wake_does_not_get_ahead_of_another_tenant(tokens, streamed):
+    router = shared("a")
+    now = teach(router, {"a": GPU})
+    router.report_wake("a", 0.5)
+    flood = [prompt(tokens, share=Share("flood"), streamed=streamed) for _ in range(300)]
+    sent = [it for each in flood if isinstance(it := router.route(each, now), InFlightRequest)]
+    assert 0 < sum(each.prefill_s for each in sent) < 2.0
+    assert router.waiting == len(flood) - len(sent)
 
 
 @pytest.mark.parametrize("streamed", [True, False])
