@@ -87,6 +87,7 @@ class Attempt:
         self._deadline = 0.0
         self._reply_ended = self._holds_lease = False
         self._wake_s = self._paused_at = self._pause_s = 0.0
+        self._sleeps = 0
         self._is_evicted = False
         self._is_generating = not is_prefill
         self._memory = ReplyMemory(request.http)
@@ -131,10 +132,16 @@ class Attempt:
         if not self._holds_lease:
             refusal = unavailable("no_ready_pod", f"The model '{name}' has lost its shared GPU.")
             raise TryElsewhereError(refusal, avoids_pod=True)
+        self._sleeps = engine.sleeps
         if self._wake_s:
             self._model.router.woke(self.in_flight, now)
         if self._request.endpoint.probe is not None:
             pod.health.asked(now)
+
+    async def engine_restarts(self) -> bool:
+        """After a failure: whether its engine has exited, on a host that will start it again."""
+        engine = self.pod.engine
+        return engine is not None and await engine.has_exited(self._sleeps)
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None

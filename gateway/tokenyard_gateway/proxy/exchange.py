@@ -229,7 +229,8 @@ class Exchange:
                 self._model.ejector.pod_failed(attempt.pod, failure.fault, str(failure))
                 self._prepare_retry()
                 failures = failures or Attempts()
-                if not (rerouted := self._retry(failures, attempt, failure.fault)):
+                restarts = self._may_await_restart(attempt) and await attempt.engine_restarts()
+                if not (rerouted := self._retry(failures, attempt, failure.fault, restarts)):
                     return self._give_up(failures, failure)
             in_flight = rerouted
 
@@ -385,17 +386,28 @@ class Exchange:
                 return in_flight
         return reroute(self._route, avoid, only_pod)
 
-    def _retry(self, failures: Attempts, attempt: Attempt, fault: Fault) -> InFlightRequest | None:
+    def _may_await_restart(self, attempt: Attempt) -> bool:
+        """Only if nothing else could serve it sooner."""
+        if attempt.pod.engine is None or (self._to.has_fallback and not self._sink.status):
+            return False
+        others = (it for it in self._model.pods.values() if it is not attempt.pod)
+        return all(it.engine and it.engine.is_stalled for it in others)
+
+    def _retry(
+        self, failures: Attempts, attempt: Attempt, fault: Fault, restarts: bool
+    ) -> InFlightRequest | None:
         model, pod = self._model, attempt.pod
+        is_out = not model.ejector.in_service(pod)
         if not failures.allows_another(
             pod.name,
             fault,
             made_tokens=attempt.first_token_at is not None,
-            pod_at_fault=not model.ejector.in_service(pod)
-            and attempt.started_at <= pod.health.failing_since,
+            pod_at_fault=restarts or (is_out and attempt.started_at <= pod.health.failing_since),
             budget=model.admission.retry_budget,
         ):
             return None
+        if restarts:
+            del failures.faults[pod.name]
         in_flight = self._reroute([*failures.faults])
         if in_flight is None and attempt.met_stale_connection:
             in_flight = self._reroute([])

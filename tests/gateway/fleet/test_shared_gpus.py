@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import msgspec
+import psutil
 import pytest
 
 from tests.support.gateways import LocalGateway
@@ -151,6 +152,28 @@ async def test_cut_off_from_its_host_a_gateway_serves_on_and_a_sleep_costs_only_
                 await await_until(is_known_asleep, "the engine to refuse it")
             (await refused).raise_for_status()
             assert await gateway.metric("ejections_total") == 0
+
+
+async def test_requests_outlive_the_crash_of_their_only_engine(host):
+    engines = psutil.Process(host.child.pid).children()
+    [engine] = [each for each in engines if "--model=a" in each.cmdline()]
+    async with gateway_for(host) as gateway, stream(gateway, "a", 3000) as streamed:
+        lines = streamed.aiter_lines()
+        await anext(lines)
+        engine.suspend()
+        # More than the retry budget.
+        whole = [asyncio.create_task(ask(gateway, "a")) for _ in range(25)]
+
+        async def are_all_sent():
+            return await gateway.metric("backend_in_flight_requests", model="a") == 26
+
+        await await_until(are_all_sent, "the engine to have them")
+        engine.kill()
+        (await ask(gateway, "b")).raise_for_status()
+        events = [line async for line in lines if line.startswith("data: {")]
+        assert json.loads(events[-1][6:])["choices"][0]["finish_reason"] == "length"
+        assert {reply.status_code for reply in await asyncio.gather(*whole)} == {200}
+        assert await gateway.metric("resumes_total") == 1
 
 
 async def test_a_request_leaves_an_engine_that_will_not_start_once_another_can_serve(host):

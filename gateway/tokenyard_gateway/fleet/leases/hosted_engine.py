@@ -1,6 +1,7 @@
 """One model's engine on a host: its state, and this gateway's requests that wait for it to wake."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from math import inf
 
@@ -10,6 +11,8 @@ from tokenyard_gateway.fleet.leases.host_costs import HostCosts
 
 _SHORTEST_WAKE_S = 0.01
 _UNKNOWN_START_S = 60.0
+_NEWS_OF_EXIT_S = 5.0
+"""vLLM fails its requests first, and exits a moment later."""
 
 
 class HostedEngine:
@@ -29,6 +32,7 @@ class HostedEngine:
         self._on_claim = on_claim
         self._loop = asyncio.get_running_loop()
         self._deadlines: dict[asyncio.Future[bool], float] = {}
+        self._reported = asyncio.Event()
 
     def join(self, memory_share: float, on_report: Callable[[EndpointState | None], None]) -> None:
         """It is in the fleet. `on_report` is given what was reported before."""
@@ -73,10 +77,13 @@ class HostedEngine:
         return max(self.reported.ready_in_s, _SHORTEST_WAKE_S)
 
     @property
+    def sleeps(self) -> int:
+        """By the host's count, so the same at every gateway. An exit is one too."""
+        return self.reported.sleeps if self.reported else 0
+
+    @property
     def wakes(self) -> int:
-        """By the host's count, so the same at every gateway. A restart is one too."""
-        sleeps = self.reported.sleeps if self.reported else 0
-        return sleeps if self.state in ("awake", "draining") else max(sleeps - 1, 0)
+        return self.sleeps if self.state in ("awake", "draining") else max(self.sleeps - 1, 0)
 
     @property
     def waiting(self) -> int:
@@ -114,6 +121,14 @@ class HostedEngine:
         if not self._book.in_use[self.name]:
             self._on_claim()
 
+    async def has_exited(self, sleeps: int) -> bool:
+        """For a request that it has just failed, and had leased at that count of `sleeps`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NEWS_OF_EXIT_S):
+                while self.sleeps == sleeps and self._on_report and not self.is_host_silent:
+                    await self._reported.wait()
+        return self.sleeps != sleeps
+
     def send_away(self) -> None:
         """Its waiting requests have a better place, or it has left the fleet."""
         if self._deadlines:
@@ -128,6 +143,8 @@ class HostedEngine:
     def report(self, state: EndpointState | None, *, is_host_silent: bool = False) -> None:
         before, was_awake = self.reported, self.is_awake
         self.reported, self.is_host_silent = state, is_host_silent
+        self._reported.set()
+        self._reported.clear()
         if not self.is_awake:
             self._book.lost(self.name)
             self.is_hung = False
