@@ -67,7 +67,7 @@ Network = Annotated[
     typer.Option(
         metavar="GB/S",
         help="The speed at which KV reaches a pod.",
-        show_default="3 from Redis, 25 by NIXL",
+        show_default="1.5 from Redis, 25 by NIXL",
     ),
 ]
 ApiKey = Annotated[
