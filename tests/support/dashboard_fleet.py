@@ -66,6 +66,9 @@ class DashboardFleet:
         replies = [self._run(ask(self.gateway, who, model, **fields)) for _ in range(times)]
         return replies[-1].headers["x-request-id"]
 
+    def report_gpu_faults(self, faults):
+        self._loop.call_soon_threadsafe(self._publish, faults)
+
     def has_no_open_answer(self):
         return self._run(self.gateway.idle())
 
@@ -158,5 +161,7 @@ class DashboardFleet:
         stores = {"state_dir": self._folder, "files_url": str(self._folder / "files")}
         self.gateway = LocalGateway(models, admin_key=KEY, drain_timeout_s=1, **stores)
         await self._exits.enter_async_context(self.gateway)
-        self.gateway.publish(models, tenants, [route("assistant", {"chat": 1})], {}, pools)
+        routes = [route("assistant", {"chat": 1})]
+        self._publish = lambda faults: self.gateway.publish(models, tenants, routes, faults, pools)
+        self._publish({})
         self.url = f"{self.gateway.admin_url}/"

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH, REQUESTS_PATH, SEARCH_PATH
 from tokenyard_core.wire.explanation import Outcome, latencies, outcome, timeline, verdict
 from tokenyard_core.wire.overview import BudgetView, Overview
-from tokenyard_core.wire.overview.health import judged
+from tokenyard_core.wire.overview.health import trouble_first
 from tokenyard_core.wire.request_record import RequestRecord, why_chosen
 from tokenyard_gateway.admin.auth import check_admin
 from tokenyard_gateway.admin.batches import batch_views
@@ -31,7 +31,7 @@ def insight_routes(gateway: Gateway) -> APIRouter:
     @routes.get(OVERVIEW_PATH)
     async def fleet(request: Request) -> Response:
         check_admin(dict(request.headers.raw), key)
-        view = judged(await _whole_overview(gateway, started_at))
+        view = trouble_first(await _whole_overview(gateway, started_at))
         models = [msgspec.Raw(msgspec.json.encode(each)) async for each in paced(view.models)]
         return _json(msgspec.structs.replace(view, models=models))
 
@@ -73,7 +73,7 @@ async def _whole_overview(gateway: Gateway, started_at: float) -> Overview:
             for it in view.tenants
         ],
         batches=batch_views(gateway),
-        pools=pool_views(gateway.pools, view.models),
+        pools=await pool_views(gateway.pools, view.models),
         routes=sorted(catalogue.routes.served),
         is_partial=catalogue.is_partial or not catalogue.loaded,
     )

@@ -13,7 +13,7 @@ from tokenyard_core.wire.overview import (
     TenantView,
     Traffic,
 )
-from tokenyard_core.wire.overview.health import is_faulty
+from tokenyard_core.wire.overview.health import is_faulty, judged
 from tokenyard_core.wire.request_record import RequestRecord
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.model import LiveModel
@@ -49,7 +49,7 @@ async def overview(
             by_tenant.setdefault(record.tenant, []).append(record)
     quiet = _history([], known_s, now)
     models = [
-        _model(name, role, by_model[name], quiet, known_s, now)
+        judged(_model(name, role, by_model[name], quiet, known_s, now))
         async for name, role in paced(sorted(roles.items()))
     ]
     return Overview(

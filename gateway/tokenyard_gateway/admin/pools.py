@@ -6,17 +6,18 @@ from collections.abc import Iterable, Sequence
 from tokenyard_core.offerings import Shape
 from tokenyard_core.specs import GPUPool
 from tokenyard_core.wire.overview import Holding, ModelView, PodView, PoolView
+from tokenyard_gateway.pacing import paced
 
 _Seat = tuple[str, PodView]
 """A model's name, and one of its pods."""
 
 
-def pool_views(pools: Sequence[GPUPool], models: Sequence[ModelView]) -> list[PoolView]:
+async def pool_views(pools: Sequence[GPUPool], models: Sequence[ModelView]) -> list[PoolView]:
     """Engines that someone else runs are in no pool."""
     specs = {pool.name: pool.spec for pool in pools}
     seats: dict[str, dict[tuple[str, str], list[_Seat]]] = {name: {} for name in specs}
     awaited: dict[str, int] = defaultdict(int)
-    for model in models:
+    async for model in paced(models):
         for pod in model.pods:
             if pod.offering:
                 holder = ("", pod.host) if pod.host else (model.name, pod.name)
@@ -26,7 +27,7 @@ def pool_views(pools: Sequence[GPUPool], models: Sequence[ModelView]) -> list[Po
             awaited[it.name.partition("/")[0]] += max(it.wanted - present, 0) * _gpus(it.name)
     views = []
     for name, holders in sorted(seats.items()):
-        holdings = [_holding(holder, each) for (_, holder), each in sorted(holders.items())]
+        holdings = [_holding(key[1], holders[key]) async for key in paced(sorted(holders))]
         spec = specs.get(name)
         views.append(
             PoolView(

@@ -25,16 +25,14 @@ def is_faulty(pod: PodView) -> bool:
     return pod.state in _POD_FAULTS
 
 
-def judged(overview: Overview) -> Overview:
-    """With each model's state, the worst models first, and the alerts."""
-    models = sorted(
-        map(_judged, overview.models), key=lambda it: (_WORST_FIRST.index(it.health), it.name)
-    )
+def trouble_first(overview: Overview) -> Overview:
+    """With its judged models in order, and the alerts."""
+    models = sorted(overview.models, key=lambda it: (_WORST_FIRST.index(it.health), it.name))
     alerts = sorted(_alerts(overview), key=lambda it: _WORST_FIRST.index(it.health))
     return structs.replace(overview, models=models, alerts=alerts)
 
 
-def _judged(model: ModelView) -> ModelView:
+def judged(model: ModelView) -> ModelView:
     findings = sorted(_findings(model), key=lambda it: _WORST_FIRST.index(it[0]))
     health, state, _ = findings[0]
     problems = [words for _, _, words in findings if words]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import structs
 
 from tokenyard_core.wire.overview import ModelView, Overview, TenantView, Traffic
-from tokenyard_core.wire.overview.health import is_faulty, judged
+from tokenyard_core.wire.overview.health import is_faulty, judged, trouble_first
 
 
 def merged(overviews: Sequence[Overview]) -> Overview:
@@ -19,13 +19,13 @@ def merged(overviews: Sequence[Overview]) -> Overview:
             tenants.setdefault(tenant.name, []).append(tenant)
     whole = structs.replace(
         overviews[0],
-        models=list(map(_model, models.values())),
+        models=[judged(_model(views)) for views in models.values()],
         tenants=[_tenant(tenants[name]) for name in sorted(tenants)],
         notable=sorted((it for each in overviews for it in each.notable), key=lambda it: -it.at),
         gateways=len(overviews),
         is_partial=any(each.is_partial for each in overviews),
     )
-    return judged(whole)
+    return trouble_first(whole)
 
 
 def _model(views: Sequence[ModelView]) -> ModelView:

@@ -85,12 +85,12 @@ byId("page").addEventListener("submit", (event) => {
   event.preventDefault();
   location.hash = address(event.target.dataset.page, Object.fromEntries(new FormData(event.target)));
 });
-addEventListener("hashchange", async () => {
+addEventListener("hashchange", () => {
   const { page, query } = here();
   takeKeyFromAddress();
-  await refresh(page.startsWith("key="));
   for (const field of byId("page").querySelectorAll("input")) field.value = query[field.name] ?? "";
   if (!query.limit) scrollTo(0, 0);
+  refresh(page.startsWith("key="));
 });
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 

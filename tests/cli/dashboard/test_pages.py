@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.dashboard_fleet import KEY, DashboardFleet
+from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_gateway.fleet import registry
 from tools.waiting import wait_until
 
@@ -173,6 +174,19 @@ def test_pools_budgets_and_batches(page, fleet):
     has(page.get_by_label("Alerts"), "trial has spent its budget")
     go(page, "batches")
     has(row(page, batch), "search", "of 1 done")
+
+
+def test_a_gpu_fault_shows_for_as_long_as_it_lasts(page, fleet):
+    about = {"id": "1", "gpu": "GPU-0", "code": "xid-119", "meaning": "timeout", "source": "drill"}
+    fleet.report_gpu_faults({"node-1": [Finding(action="reset-gpu", drain=True, at=0, **about)]})
+    go(page, "models")
+    page.get_by_role("link", name="xid-119").click()
+    has(page.locator("#page"), "GPU faults", "node-1")
+
+    fleet.report_gpu_faults({})
+    refresh(page)
+
+    expect(page.locator("#page")).not_to_contain_text("xid-119")
 
 
 def test_a_lost_gateway_never_looks_live_and_the_right_address_cures_a_wrong_key(page, fleet):

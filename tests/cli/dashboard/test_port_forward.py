@@ -1,6 +1,7 @@
 """`tokenyard dashboard` in a cluster, with a script in kubectl's place."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -9,16 +10,17 @@ from tokenyard.dashboard import port_forward
 from tools.waiting import await_until
 
 
+def write_kubectl(folder, script):
+    (folder / "kubectl").write_text(f'#!/bin/sh\necho "$@" >> {folder}/calls\n{script}\n')
+    (folder / "kubectl").chmod(0o700)
+    return folder / "calls"
+
+
 @pytest.fixture
 def kubectl(tmp_path, monkeypatch):
-    def write(script):
-        (tmp_path / "kubectl").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n{script}\n')
-        (tmp_path / "kubectl").chmod(0o700)
-        return tmp_path / "calls"
-
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(port_forward, "_PAUSE_S", 0.01)
-    return write
+    return lambda script: write_kubectl(tmp_path, script)
 
 
 def finding(*names):
@@ -62,3 +64,29 @@ async def test_no_address_is_given_for_a_port_that_is_not_ours(kubectl, script, 
         await port_forward.keep_forwarding(finding("pod"), 7, opened.append, print)
 
     assert not opened
+
+
+def test_it_finds_a_ready_gateway_and_its_key_in_a_real_cluster(kube, namespace, spawn, tmp_path):
+    key = {"secretKeyRef": {"name": "admin", "key": "admin-key"}}
+    container = {
+        "name": "gateway",
+        "image": "none",
+        "ports": [{"name": "admin", "containerPort": 91}],
+    }
+    container["env"] = [{"name": "TOKENYARD_ADMIN_KEY", "valueFrom": key}]
+    labels = {"app.kubernetes.io/name": "tokenyard", "app.kubernetes.io/component": "gateway"}
+    pod = {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [container]}}
+    pods = (pod | {"metadata": {"name": name, "labels": labels}} for name in ("a", "b"))
+    kube.apply(*pods, namespace=namespace)
+    ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+    kube.patch_status("pod", "b", ready, namespace=namespace)
+    kube.kubectl(
+        "create", "secret", "generic", "admin", "--from-literal=admin-key=a+/", "-n", namespace
+    )
+    calls = write_kubectl(tmp_path, "echo Forwarding from 127.0.0.1")
+    command = [sys.executable, "-m", "tokenyard", "dashboard", "--port=7", "--namespace", namespace]
+
+    shown = spawn(command, env={"PATH": tmp_path, "KUBECONFIG": kube.kubeconfig})
+
+    shown.wait_until(lambda: "http://127.0.0.1:7/#key=a%2B%2F\n" in shown.output(), "the address")
+    assert f"--namespace={namespace} pod/b 7:91" in calls.read_text()
