@@ -6,13 +6,15 @@
 Parts are objects of their own, so an upload that is cut off leaves nothing that a listing misses.
 """
 
+import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator, Collection
 
 import msgspec
 
 from tokenyard_gateway.batches.records import FILE_ID, File, content_key, file_expires_at
-from tokenyard_gateway.batches.store import Store
+from tokenyard_gateway.batches.store import Store, StoreUnavailableError
 from tokenyard_gateway.errors import GatewayError
 
 PART_BYTES = 4 * 2**20
@@ -35,6 +37,7 @@ class ContentWriter:
         self._store = store
         self._folder = content_folder(owner, key)
         self._part = bytearray()
+        self._writing: asyncio.Task[bool] | None = None
 
     async def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
@@ -50,7 +53,16 @@ class ContentWriter:
         """For the caller, only at the end."""
         if part := self._part:
             self._part = bytearray()
-            await self._store.put(f"{self._folder}/{(self.size - 1) // PART_BYTES}", part)
+            path = f"{self._folder}/{(self.size - 1) // PART_BYTES}"
+            self._writing = asyncio.create_task(self._store.put(path, part))
+            await asyncio.shield(self._writing)
+
+    async def discard(self) -> None:
+        """A write cannot be called back, so one that is under way ends first."""
+        if self._writing:
+            await asyncio.gather(self._writing, return_exceptions=True)
+            with contextlib.suppress(StoreUnavailableError):
+                await self._store.delete_folder(self._folder)
 
 
 class Files:

@@ -1,14 +1,12 @@
 """`POST /v1/files`: a multipart form, whose file goes to the store as it arrives."""
 
-import contextlib
 import time
 
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from tokenyard_gateway.batches.files import PART_BYTES, Files
+from tokenyard_gateway.batches.files import PART_BYTES, ContentWriter, Files
 from tokenyard_gateway.batches.input_file import MAX_FILE_BYTES
 from tokenyard_gateway.batches.records import KEPT_S, File, file_id_of, new_content_key
-from tokenyard_gateway.batches.store import StoreUnavailableError
 from tokenyard_gateway.errors import GatewayError, bad_request
 from tokenyard_gateway.transport.server.messages import HttpRequest
 
@@ -86,14 +84,14 @@ async def store_upload(request: HttpRequest, files: Files, owner: str) -> File:
     if request.encoding:
         raise GatewayError(415, "unsupported_encoding", "Upload the file without compressing it.")
     key = new_content_key(time.time())
+    writer = files.writer(owner, key)
     try:
-        file = await _receive(request, files, owner, key)
+        file = await _receive(request, files, owner, key, writer)
         # Other uploads may have taken the room meanwhile.
         if await files.room_bytes(owner) < 0:
             raise files.no_room()
     except BaseException:
-        with contextlib.suppress(StoreUnavailableError):
-            await files.delete_content(owner, key)
+        await writer.discard()
         raise
     await files.add(owner, file)
     return file
@@ -107,8 +105,10 @@ def kept_seconds(anchor: object, seconds: object, param: str) -> int:
     return seconds
 
 
-async def _receive(request: HttpRequest, files: Files, owner: str, key: str) -> File:
-    stream, writer = request.stream, files.writer(owner, key)
+async def _receive(
+    request: HttpRequest, files: Files, owner: str, key: str, writer: ContentWriter
+) -> File:
+    stream = request.stream
     assert stream is not None
     room_bytes = await files.room_bytes(owner)
     try:

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import json
 import random
+import time
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -27,7 +29,7 @@ from tests.support.scripted_engine import USAGE, hang, in_turn, model_on, replie
 from tests.support.tenants import ask, route, tenant
 from tokenyard.main import app
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH
-from tokenyard_gateway.batches import sending
+from tokenyard_gateway.batches import run, sending
 from tools.waiting import await_until
 
 
@@ -195,9 +197,9 @@ async def test_large_answers_are_kept_whole(serving):
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
-async def test_one_that_ends_early_keeps_its_answers(serving, ending):
+async def test_one_that_ends_early_keeps_its_answers(serving, monkeypatch, ending):
     client, gateway, engine = await serving(in_turn(echo, hang))
-    batch = await submit(client, numbered(4), window="3s" if ending == "expired" else "24h")
+    batch = await submit(client, numbered(4))
     await reaches(client, batch, lambda it: it.request_counts.completed == 1)
     if ending == "cancelled":
         page = await gateway.http.get(gateway.admin_url + OVERVIEW_PATH, headers=ADMIN)
@@ -205,6 +207,9 @@ async def test_one_that_ends_early_keeps_its_answers(serving, ending):
         assert (shown["id"], shown["status"], shown["total"]) == (batch.id, "in_progress", 4)
         await client.files.delete(batch.input_file_id)
         assert (await client.batches.cancel(batch.id)).status in ("cancelling", "cancelled")
+    else:
+        later = SimpleNamespace(time=lambda: batch.expires_at, monotonic=time.monotonic)
+        monkeypatch.setattr(run, "time", later)
     batch = await ended(client, batch)
     output, errors = await results(client, batch)
     assert (batch.status, len(output)) == (ending, 1)
@@ -231,19 +236,19 @@ async def test_the_command(serving, tmp_path):
     client, gateway, _ = await serving(handler)
     (file := tmp_path / "night.jsonl").write_bytes(as_file(numbered(8, text="word " * 40)[::-1]))
 
-    async def run(*flags):
+    async def command(*flags):
         words = list(map(str, ["batch", file, "--url", gateway.url, *flags]))
         ran = await asyncio.to_thread(CliRunner().invoke, app, words, catch_exceptions=False)
         return ran.stderr, ran.exit_code
 
-    said, status = await run()
+    said, status = await command()
     assert (status, "8 answered, 0 failed" in said) == (0, True)
     written = (tmp_path / "night.results.jsonl").read_text().splitlines()
     assert [json.loads(it)["custom_id"] for it in written] == [f"r{n}" for n in range(8)][::-1]
 
     file.write_bytes(as_file(numbered(5)))
     batch = await submit(client, file.read_bytes())
-    said, status = await run("--resume", batch.id, "-o", tmp_path / "out")
+    said, status = await command("--resume", batch.id, "-o", tmp_path / "out")
     statuses = [
         json.loads(it)["response"]["status_code"]
         for it in (tmp_path / "out").read_text().splitlines()
@@ -251,5 +256,5 @@ async def test_the_command(serving, tmp_path):
     assert (status, statuses) == (1, [200, 200, 200, 400, 200])
 
     file.write_bytes(as_file(numbered(1)) + b"oops\n")
-    said, status = await run()
+    said, status = await command()
     assert (status, f"{file}:2: The line is not" in said) == (1, True)

@@ -11,6 +11,7 @@ import pytest
 from tests.support.batches import ended, numbered, results, submit, upload
 from tests.support.tenants import tenant
 from tokenyard_gateway.batches.files import PART_BYTES
+from tokenyard_gateway.batches.store import Store
 from tokenyard_gateway.batches.uploads import MAX_FORM_BYTES
 from tokenyard_gateway.batches.worker import Worker
 from tools.waiting import await_until
@@ -93,15 +94,43 @@ async def test_an_upload_over_the_limit_is_refused_from_its_head(serving):
     writer.close()
 
 
-@pytest.mark.parametrize("how", ["leaves", "stalls"])
-async def test_an_upload_that_is_cut_off_leaves_nothing(serving, tmp_path, how):
+async def test_an_upload_that_stalls_leaves_nothing(serving, tmp_path):
     _, gateway, _ = await serving(idle_timeout_s=1)
     reader, writer = await begin_upload(gateway, 3 * PART_BYTES)
     writer.write(b"x" * (PART_BYTES + 1000))
-    await await_until(lambda: stored(tmp_path))
-    if how == "stalls":
-        assert b" 408 " in await reader.read()
+    assert b" 408 " in await reader.read()
     writer.close()
+    await await_until(lambda: not stored(tmp_path))
+
+
+@pytest.mark.parametrize("is_mid_write", [False, True])
+async def test_an_upload_whose_client_leaves_leaves_nothing(
+    serving, tmp_path, monkeypatch, is_mid_write
+):
+    put, writes, may_write = Store.put, [], asyncio.Event()
+
+    async def write(*arguments):
+        await may_write.wait()
+        return await put(*arguments)
+
+    async def put_that_cannot_be_called_back(*arguments):
+        writes.append(asyncio.create_task(write(*arguments)))
+        return await asyncio.shield(writes[-1])
+
+    monkeypatch.setattr(Store, "put", put_that_cannot_be_called_back)
+    _, gateway, _ = await serving()
+    reader, writer = await begin_upload(gateway, 3 * PART_BYTES)
+    writer.write(b"x" * (PART_BYTES + 1000))
+    await await_until(lambda: writes)
+    if not is_mid_write:
+        may_write.set()
+        await writes[0]
+        assert stored(tmp_path)
+    writer.write_eof()
+    await reader.read()
+    writer.close()
+    may_write.set()
+    await writes[0]
     await await_until(lambda: not stored(tmp_path))
 
 
