@@ -79,6 +79,24 @@ def test_an_online_request_at_another_gateway_evicts_it():
     assert here.evictions(now)
 
 
+def test_its_adapters_take_only_the_places_that_online_ones_leave():
+    router, now = taught()
+    router.set_replicas([ReplicaInfo("a", kv_capacity_tokens=KV_TOKENS, adapters_per_batch=2)])
+    for number, adapter in enumerate("xxyz"):
+        router.route(prompt(tier=BATCH, adapter=adapter), now + number / 100)
+    running, now = fill(router, now + 1, seconds=3)
+    assert [sent.request.adapter for sent in running] == ["x", "x", "y"]
+    assert router.evictions(now) == []
+    online = router.route(prompt(adapter="w"), now)
+    assert online.lead_s < 1
+    assert router.evictions(now) == [running[2]]
+    router.finish(running[2], now, None, ok=False)
+    router.first_token(online, now)
+    assert fill(router, now, seconds=1)[0] == []
+    router.finish(online, now + 1, None, ok=False)
+    assert [sent.request.adapter for sent in fill(router, now + 1, seconds=1)[0]] == ["z"]
+
+
 def test_it_does_not_flush_a_long_session_that_has_just_paused():
     router, now = taught()
     router.finish(router.route(prompt(60_000, topic="agent"), now), now + 2, None, ok=False)

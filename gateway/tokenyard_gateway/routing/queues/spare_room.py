@@ -1,12 +1,13 @@
 """How much background work a replica can take, and what must leave when online work needs more.
 
-Background work can make an online request miss in four ways, and each has a limit for starting
-more and a looser one for evicting:
+Background work can make an online request miss in five ways, and each has a limit for starting
+more and one for evicting:
 
     its prefill   delays a newcomer's first token, and stalls the streams that run
     its decoding  makes every step longer
     its KV        leaves a newcomer no memory
     its slots     leave a newcomer no place in the batch
+    its adapters  leave none for a newcomer's adapter
 
 Nor may it start where it would flush a paused session from the cache (`kept_prefixes.py`).
 """
@@ -75,6 +76,8 @@ class SpareRoom:
         prompt, new = matched.prompt_tokens, matched.new_tokens(replica)
         if self._kept.spare_tokens(replica, now) < new and not alone:
             return False
+        if (adapter := matched.request.adapter) and not _has_place(adapter, replica, alone):
+            return False
         if not (requests := replica.requests + others):
             return True
         step_s = model.step_s(0.0, requests + 1, replica.context_tokens + other_tokens + prompt)
@@ -106,11 +109,13 @@ class SpareRoom:
                 or model.step_s(0.0, requests, replica.context_tokens + tokens) > longest_s
             )
 
-        if not (delays_online or is_over()):
+        crowding = _crowding_adapters(replica)
+        if not (delays_online or crowding or is_over()):
             return
         for sent in sorted(load.running, key=_leaving_order):
             is_ahead = sent in load.prefilling or (not sent.first_token_at and sent.due_at > now)
-            if sent.evicted or (sent.evictable and ((delays_online and is_ahead) or is_over())):
+            is_in_way = (delays_online and is_ahead) or sent.request.adapter in crowding
+            if sent.evicted or (sent.evictable and (is_in_way or is_over())):
                 requests -= 1
                 tokens -= load.tokens_of(sent, replica.steps)
                 yield sent
@@ -146,6 +151,21 @@ class SpareRoom:
 
 def _leaving_order(sent: InFlightRequest) -> tuple[bool, int, float]:
     return not sent.evicted, -sent.request.tier, -sent.placed_at
+
+
+def _has_place(adapter: str, replica: Replica, alone: bool) -> bool:
+    adapters = replica.adapters
+    in_use = {*adapters.running, *(() if alone else adapters.background)}
+    return adapter in in_use or len(in_use) < replica.info.adapters_per_batch
+
+
+def _crowding_adapters(replica: Replica) -> list[str]:
+    """Those whose places online requests wait for. The ones with fewest requests lose least."""
+    online, background = replica.adapters.running, replica.adapters.background
+    spare = [name for name in background if name not in online]
+    if (excess := len(online) + len(spare) - replica.info.adapters_per_batch) <= 0:
+        return []
+    return sorted(spare, key=lambda name: (background[name], name))[:excess]
 
 
 def _online_step_s(replica: Replica) -> float:

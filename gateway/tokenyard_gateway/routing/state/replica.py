@@ -202,7 +202,7 @@ class Replica:
         sent.predicted_ttft_s = backlog_s + alone_s
         sent.due_at = now + min(backlog_s, self.line_s) + alone_s
         if sent.request.adapter:
-            self.adapters.start(sent.request.adapter)
+            self.adapters.start(sent.request.adapter, bool(sent.request.tier))
         if sent.request.tier:
             load.add(sent, self.steps, now)
             if sent not in load.prefilling:
@@ -236,7 +236,7 @@ class Replica:
     def remove(self, sent: InFlightRequest, now: float) -> None:
         self.advance(now)
         if sent.request.adapter:
-            self.adapters.stop(sent.request.adapter)
+            self.adapters.stop(sent.request.adapter, bool(sent.request.tier))
         if sent.request.tier:
             self.background.remove(sent, self.steps, now)
             return
