@@ -50,6 +50,8 @@ class Dispatcher:
         try:
             request = parse_request(endpoint, http, caller, self._clock(), tier)
             names = self._catalogue.destinations(request)
+            if request.tier is ServiceTier.FLEX and http.memory:
+                http.memory.check_spare(http.held_bytes)
             if caller.purse:
                 await self._accountant.enter_budget(account, caller.purse, request.tier)
             if caller.quota:

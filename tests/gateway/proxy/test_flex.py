@@ -221,6 +221,26 @@ async def test_it_is_refused_after_the_stated_wait_and_is_no_demand(fleet):
     online.cancel()
 
 
+async def test_those_that_wait_leave_memory_for_online_requests(start_engine, start_gateway):
+    models = model_on(await start_engine()), model_on(name="asleep", may_sleep=True)
+    gateway = await start_gateway(*models, body_memory_bytes=2**20, max_body_bytes=2**20)
+    large = {"messages": [{"role": "user", "content": "word " * 20_000}]}
+    flood = []
+
+    async def is_taken_in():
+        waiting = await gateway.metric("background_queued_requests")
+        return waiting + sum(it.done() for it in flood) == len(flood)
+
+    for _ in range(12):
+        flood.append(ask(gateway, model="asleep", **large, **FLEX))
+        await await_until(is_taken_in)
+    assert (await ask(gateway, **large)).status_code == 200
+    assert not flood[0].done()
+    assert flood[-1].result().json()["error"]["code"] == "resource_unavailable"
+    for each in flood:
+        each.cancel()
+
+
 async def test_it_waits_for_a_sleeping_model(start_gateway, engine):
     gateway = await start_gateway(model_on(may_sleep=True), demand_key="key")
     answer = ask(gateway, **FLEX)

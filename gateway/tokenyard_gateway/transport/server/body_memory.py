@@ -3,6 +3,7 @@
 from tokenyard_gateway.errors import GatewayError, unavailable
 
 _MIB = 2**20
+_SPARE_SHARE = 1 / 4
 UNVERIFIED, UNVERIFIED_SHARE = "(unverified)", 1 / 32
 """In place of a tenant, for all whose tokens cannot be checked yet. Anyone can send one of those,
 so together they get only this much of the memory and of the connections."""
@@ -44,6 +45,12 @@ class BodyMemory:
         self.held_bytes += change_bytes
         if tenant is not None and (own := self._by_tenant.pop(tenant, 0) + change_bytes):
             self._by_tenant[tenant] = own
+
+    def check_spare(self, own_bytes: int) -> None:
+        """For a flex request, which holds its body for minutes while it waits."""
+        if self.held_bytes > max(_SPARE_SHARE * self.limit_bytes, own_bytes):
+            message = "The gateway has no spare memory for flex requests now. Try again later."
+            raise GatewayError(429, "resource_unavailable", message, retry_after_s=10)
 
     def check_room(self, working_bytes: int) -> None:
         """For memory that is given back before any other request runs."""
