@@ -5,7 +5,7 @@ before it, so prompts that share a prefix come out together, and those that shar
 """
 
 from array import array
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import xxhash
@@ -62,7 +62,7 @@ class Planner:
         caller: Caller,
         catalogue: Catalogue,
         memory: BodyMemory,
-        done: Container[int] | None = None,
+        done: bytearray | None = None,
     ) -> None:
         self._endpoint = endpoint
         self._caller = caller
@@ -101,7 +101,7 @@ class Planner:
         plan.starts.append(line.start)
         plan.sizes.append(len(line.data))
         plan.prompt_tokens.append(0)
-        if self._done is not None and index in self._done:
+        if self._done is not None and self._done[index]:
             return
         model, key, output_tokens = "", b"", 0
         try:

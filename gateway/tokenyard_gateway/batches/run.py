@@ -1,7 +1,7 @@
 """One gateway's turn at one batch. Each step begins from the journal, so any can be done again.
 
 check     reads the file, and fails the batch if a line is bad
-send      until every request has a result, or it is cancelled, expires or runs out of room
+send      until every request has a result, or it is cancelled, expires, or loses its key or room
 give up   writes an error for each request that has no result
 publish   joins the segments into the output and error files, and saves the last state
 """
@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from tokenyard_gateway.batches.files import PART_BYTES, ContentGoneError, Files
 from tokenyard_gateway.batches.input_file import LineSplitter, read_request
 from tokenyard_gateway.batches.journal import Journals
-from tokenyard_gateway.batches.plan import Plan, Planner, lines_of
+from tokenyard_gateway.batches.plan import MAX_REQUESTS, Plan, Planner, lines_of
 from tokenyard_gateway.batches.records import (
     Batch,
     Ending,
@@ -45,11 +45,14 @@ _MEASURE_ROOM_EVERY_S = 60.0
 _LAST_WRITE_S = 5.0
 _INPUT_GONE = Problem("file_not_found", "The input file has been deleted.", "input_file_id")
 _TENANT_GONE = Problem("tenant_not_found", "The Tenant that made this batch has been deleted.")
+_KEY_REVOKED = Problem("key_revoked", "The key that made this batch has been revoked.")
 _UNANSWERED = {
     "expired": "The batch's window ended before this request was answered.",
     "cancelled": "The batch was cancelled before this request was answered.",
     "failed": "The batch failed before this request was answered. See its errors.",
 }
+
+_Due = tuple[Ending, Problem | None]
 
 
 class _LostError(Exception):
@@ -86,7 +89,8 @@ class BatchRun:
         self.stirred = asyncio.Event()
         """Has it look at the journal at once."""
         self._shop = shop
-        self._done: set[int] = set()
+        self._done = bytearray(MAX_REQUESTS)
+        """A flag for each request. A set would take megabytes for every open batch."""
         self._unwritten: dict[int, Result] = {}
         self._unwritten_bytes = self._room_bytes = 0
 
@@ -94,7 +98,7 @@ class BatchRun:
         """Raises `StoreUnavailableError` only where no finished work would be lost."""
         with contextlib.suppress(_LostError):
             async for segment in self._shop.journals.segments(self.batch):
-                self._done.update(segment.requests)
+                self._mark_done(segment)
             await self._shop.bill(self.batch)
             try:
                 if not self.batch.ending and (plan := await self._check()):
@@ -108,8 +112,8 @@ class BatchRun:
     async def _check(self) -> Plan | None:
         """None if that has ended it."""
         shop, batch = self._shop, self.batch
-        if batch.in_progress_at and (ending := self._due_ending()):
-            await self._end(ending)
+        if batch.in_progress_at and (due := self._due_ending()):
+            await self._end(*due)
             return None
         if not (caller := shop.outlet.caller_of(batch)):
             await self._end("failed", _TENANT_GONE)
@@ -136,24 +140,24 @@ class BatchRun:
             for it in plan.lanes.values()
         ]
         try:
-            if not self._due_ending():
-                await self._keep_writing(senders)
+            due = self._due_ending() or await self._keep_writing(senders)
         except asyncio.CancelledError:
             with contextlib.suppress(StoreUnavailableError, TimeoutError, _LostError):
                 async with asyncio.timeout(_LAST_WRITE_S):
                     await self._write()
             raise
-        if ending := self._due_ending():
-            await self._end(ending)
+        if due:
+            await self._end(*due)
         else:
             error = shop.files.no_room()
             await self._end("failed", Problem(error.code, error.message))
 
-    async def _keep_writing(self, senders: list[LaneSender]) -> None:
+    async def _keep_writing(self, senders: list[LaneSender]) -> _Due | None:
+        """None if it has run out of room."""
         clock, lanes = time.monotonic, [asyncio.create_task(it.run()) for it in senders]
         written_at = measured_at = clock()
         try:
-            while not self._due_ending() and self._room_bytes >= 0:
+            while not (due := self._due_ending()) and self._room_bytes >= 0:
                 for sender, lane in zip(senders, lanes, strict=True):
                     if lane.done():
                         lane.result()  # Raises what ended it.
@@ -176,6 +180,7 @@ class BatchRun:
             for lane in lanes:
                 lane.cancel()
             await asyncio.gather(*lanes, return_exceptions=True)
+        return due
 
     async def _give_up(self) -> None:
         batch, index = self.batch, 0
@@ -183,7 +188,7 @@ class BatchRun:
         splitter = LineSplitter(batch.input.size)
         async with self._shop.reading:
             async for line in lines_of(self._shop.files.stream(batch.owner, batch.input), splitter):
-                if index not in self._done:
+                if not self._done[index]:
                     custom_id, _ = read_request(line.data, splitter.encoding, batch.endpoint)
                     self._add(unanswered(batch.id, index, custom_id, *reason))
                 if self._unwritten_bytes >= PART_BYTES:
@@ -217,13 +222,16 @@ class BatchRun:
         await shop.journals.save(ended)
         self.batch = ended
 
-    def _due_ending(self) -> Ending | None:
+    def _due_ending(self) -> _Due | None:
         batch = self.batch
         if batch.cancelling_at:
-            return "cancelled"
+            return "cancelled", None
         if batch.left == len(self._unwritten):
-            return "completed"
-        return "expired" if time.time() >= batch.expires_at else None
+            return "completed", None
+        if time.time() >= batch.expires_at:
+            return "expired", None
+        is_revoked = self._shop.outlet.directory.has_revoked(batch.tenant, batch.key)
+        return ("failed", _KEY_REVOKED) if is_revoked else None
 
     def _add(self, result: Result) -> None:
         self._unwritten[result.request] = result
@@ -234,11 +242,11 @@ class BatchRun:
     def _is_backed_up(self) -> bool:
         return self._unwritten_bytes >= 2 * PART_BYTES
 
-    async def _end(self, ending: Ending, *problems: Problem) -> None:
+    async def _end(self, ending: Ending, *problems: Problem | None) -> None:
         def ended(batch: Batch) -> Batch:
             # A cancel that was accepted holds, even if it came at the last moment.
             decided = batch.ending or ("cancelled" if batch.cancelling_at else ending)
-            told = list(dict.fromkeys([*batch.problems, *problems]))
+            told = list(dict.fromkeys([*batch.problems, *filter(None, problems)]))
             at = batch.finalizing_at or int(time.time())
             return replace(batch, ending=decided, problems=told, finalizing_at=at)
 
@@ -285,10 +293,14 @@ class BatchRun:
             raise _LostError
         self._advance(last, [it async for it in journals.segments(last, before.serial)])
 
+    def _mark_done(self, segment: Segment) -> None:
+        for request in segment.requests:
+            self._done[request] = True
+
     def _advance(self, entry: Batch, segments: list[Segment]) -> None:
         self.batch = entry
         for segment in segments:
-            self._done.update(segment.requests)
+            self._mark_done(segment)
             self._room_bytes -= segment.output_bytes + segment.error_bytes
             for result in filter(None, (self._unwritten.pop(it, None) for it in segment.requests)):
                 self._unwritten_bytes -= len(result.line)

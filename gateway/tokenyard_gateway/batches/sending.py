@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -56,6 +57,8 @@ class Outlet:
     memory: BodyMemory
     lanes: int = 0
     """Those that are sending. Each has an equal part of the memory."""
+    held_retries: Counter[str] = field(default_factory=Counter)
+    """By tenant, those that wait for its limits. They go before new requests."""
 
     def caller_of(self, batch: Batch) -> Caller | None:
         """None if its Tenant is gone, or this gateway has yet to hear of it."""
@@ -186,7 +189,7 @@ class LaneSender:
         outlet = self._outlet
         if self._is_backed_up() or not (caller := outlet.caller_of(self._batch)):
             return False
-        self._is_limited = not _leaves_enough(caller)
+        self._is_limited = caller.name in outlet.held_retries or not _leaves_enough(caller)
         if self._is_limited or not self._open:
             return not self._is_limited
         model = outlet.catalogue.models.get(self._lane.model)
@@ -205,6 +208,7 @@ class LaneSender:
                     break
             await asyncio.sleep(pause_s * random.uniform(0.5, 1.5))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            await self._wait_for_limits()
         result = answered(self._batch.id, index, request.custom_id, tried.sink, tried.charges)
         self._open -= 1
         self._open_bytes -= size
@@ -214,6 +218,16 @@ class LaneSender:
         self._output_tokens += sum(used.output_tokens for _, used in result.charges)
         self._freed.set()
         self._on_result(result)
+
+    async def _wait_for_limits(self) -> None:
+        """Every try counts towards them, even one that finds no pod."""
+        outlet, tenant = self._outlet, self._batch.tenant
+        while (caller := outlet.caller_of(self._batch)) and not _leaves_enough(caller):
+            outlet.held_retries[tenant] += 1
+            try:
+                await asyncio.sleep(_LOOK_AGAIN_S * random.uniform(0.5, 1.5))
+            finally:
+                outlet.held_retries -= Counter([tenant])
 
     async def _try(self, index: int, body: bytes, *, is_retry: bool) -> _Try:
         outlet, path, tried = self._outlet, self._batch.endpoint, _Try()

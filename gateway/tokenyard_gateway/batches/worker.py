@@ -19,6 +19,7 @@ from tokenyard_gateway.batches.records import Batch, content_key
 from tokenyard_gateway.batches.run import BatchRun, Workshop
 from tokenyard_gateway.batches.sending import Outlet
 from tokenyard_gateway.batches.store import Store, StoreUnavailableError
+from tokenyard_gateway.tenancy.caller import UNRESTRICTED
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 
 _log = logging.getLogger(__name__)
@@ -146,9 +147,9 @@ class Worker:
             return False
         if batch.ending or time.time() >= batch.expires_at:
             return True
-        if not (caller := outlet.caller_of(batch)):
+        if not outlet.caller_of(batch):
             return False
-        is_served = any(outlet.catalogue.behind(name, caller) for name in batch.models)
+        is_served = any(outlet.catalogue.behind(name, UNRESTRICTED) for name in batch.models)
         return is_served or not batch.models or bool(batch.cancelling_at)
 
     async def _is_free(self, batch: Batch) -> bool:

@@ -11,6 +11,9 @@ from tokenyard_gateway.routing.types import Share
 from tokenyard_gateway.tenancy.budgets import Purse
 from tokenyard_gateway.tenancy.quotas.quota import Quota
 
+OIDC_KEY_PREFIX = "oidc:"
+"""Usage names a token by this and the value that its Tenant lists."""
+
 _MARK_CHARS = 24
 
 

@@ -17,6 +17,7 @@ from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.api_keys import KeyRing, no_such_key, presented_keys
 from tokenyard_gateway.tenancy.budgets import Budgets
 from tokenyard_gateway.tenancy.caller import (
+    OIDC_KEY_PREFIX,
     SOLE_CALLER,
     UNRESTRICTED,
     Caller,
@@ -100,6 +101,16 @@ class Directory:
             return UNRESTRICTED if self.has_tenants else SOLE_CALLER
         tenant = self._tenants.get(name)
         return self._caller_of(tenant) if tenant else None
+
+    def has_revoked(self, name: str, key: str) -> bool:
+        """Whether that Tenant no longer lists what usage calls `key`. Expiry is no revocation."""
+        if not (key and (tenant := (self._tenants or {}).get(name))):
+            return False
+        spec = tenant.spec
+        if key.startswith(OIDC_KEY_PREFIX):
+            return not (spec.oidc and key.removeprefix(OIDC_KEY_PREFIX) in spec.oidc.values)
+        ids = (it[:ID_CHARS] for it in spec.all_hashes)
+        return key not in ids and all(it.name != key for it in spec.keys)
 
     def update(self, tenants: Sequence[Tenant]) -> None:
         """Only a Tenant that is a new object costs time, since there may be thousands."""

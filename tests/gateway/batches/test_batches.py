@@ -28,6 +28,7 @@ from tests.support.batches import (
 from tests.support.scripted_engine import USAGE, hang, in_turn, model_on, replies
 from tests.support.tenants import ask, route, tenant
 from tokenyard.main import app
+from tokenyard_core.api_keys import key_hash
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH
 from tokenyard_gateway.batches import run, sending
 from tools.waiting import await_until
@@ -136,6 +137,41 @@ async def test_it_leaves_a_tenant_room_for_online_requests(serving, connect):
     await await_until(asks_gpus_only_for_the_open_ones)
     assert (await ask(gateway, "a")).is_success
     await client.batches.cancel(batch.id)
+
+
+async def test_its_retries_leave_a_tenant_room_too(start_engine, start_gateway, shared, connect):
+    models = [model_on(await start_engine()), model_on(name="down")]
+    gateway = await start_gateway(*models, **shared)
+    gateway.publish(models, [tenant("a", limits={"requestsPerMinute": 8})])
+    client = await connect(gateway, "key-of-a")
+    batch = await submit(client, numbered(4, model="down"))
+
+    async def has_retried():
+        return await gateway.metric("requests_total", status="503") > 4
+
+    await await_until(has_retried)
+    await ended(client, await submit(client, numbered(1, model="down"), window="2s"))
+    assert (await ask(gateway, "a")).is_success
+    await client.batches.cancel(batch.id)
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+async def test_it_ends_when_its_key_is_revoked(serving, connect, is_named):
+    _, gateway, engine = await serving(in_turn(echo, hang))
+    kept, leaked = key_hash("kept"), key_hash("leaked")
+    keys = {"keys": [{"name": "ci", "hash": leaked}]} if is_named else {"keyHashes": [kept, leaked]}
+    gateway.publish(gateway._fleet, [tenant("a", **{"keyHashes": [kept]} | keys)])
+    client = await connect(gateway, "kept")
+    batch = await submit(await connect(gateway, "leaked"), numbered(3))
+    await reaches(client, batch, lambda it: it.request_counts.completed == 1)
+    other = await submit(client, numbered(1))
+    gateway.publish(gateway._fleet, [tenant("a", keyHashes=[kept])])
+    batch = await ended(client, batch)
+    assert (batch.status, batch.errors.data[0].code) == ("failed", "key_revoked")
+    assert [len(it) for it in await results(client, batch)] == [1, 2]
+    await await_until(lambda: engine.open_requests == 1)
+    await reaches(client, other, lambda it: it.status == "in_progress")
+    await client.batches.cancel(other.id)
 
 
 async def test_requests_that_share_a_prefix_are_sent_together(serving, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.batches import ended, numbered, reaches, results, submit, upload, usage_of
 from tests.support.scripted_engine import hang, in_turn, model_on, replies
+from tests.support.tenants import tenant
 from tokenyard_gateway.batches import sending, worker
 from tokenyard_gateway.batches.store import Store
 from tools.waiting import await_until
@@ -155,6 +156,18 @@ async def test_a_gateway_in_front_of_other_models_leaves_it(
     engine.handler = replies()
     await start_gateway(model_on(engine), **shared)
     assert (await ended(client, batch)).request_counts.completed == 1
+
+
+async def test_one_whose_tenant_has_lost_its_model_is_carried_to_an_end(pair, connect):
+    engine, (one, other), _ = await pair(hang)
+    one.publish(one._fleet, [tenant("a")])
+    other.publish(other._fleet, [tenant("a", models=["another"])])
+    batch = await submit(await connect(one, "key-of-a"), numbered(1))
+    await await_until(lambda: engine.open_requests)
+    one.stop.set()
+    client = await connect(other, "key-of-a")
+    _, errors = await results(client, await ended(client, batch))
+    assert errors["r0"]["response"]["status_code"] == 404
 
 
 async def test_a_bill_reaches_redis_though_it_was_down_when_the_batch_ended(

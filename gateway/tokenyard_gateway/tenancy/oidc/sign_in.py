@@ -8,7 +8,7 @@ from tokenyard_core.specs import Tenant
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.api_keys import UnverifiedError
-from tokenyard_gateway.tenancy.caller import Credential
+from tokenyard_gateway.tenancy.caller import OIDC_KEY_PREFIX, Credential
 from tokenyard_gateway.tenancy.oidc import tokens
 from tokenyard_gateway.tenancy.oidc.issuers import AskCluster, Issuers
 
@@ -47,7 +47,7 @@ class SignIn:
                 answer = unavailable("issuer_unavailable", message, 5)
             raise UnverifiedError(answer, unknown.issuer) from None
         matches = {
-            tenant.name: Credential(tenant, f"oidc:{value}", float(claims["exp"]))
+            tenant.name: Credential(tenant, OIDC_KEY_PREFIX + value, float(claims["exp"]))
             for claim, by_value in self._tenants.items()
             for value in tokens.values_of(claims, claim)
             for tenant in by_value.get(value, ())
