@@ -49,7 +49,8 @@ def laptop(folder: Path) -> Iterator[Site]:
     file.write_text(yaml.safe_dump_all(fleet))
     path = f"{Path(find_program('redis-server')).parent}{os.pathsep}{os.environ['PATH']}"
     command = [*TOKENYARD, "up", "--drills", f"--port={port}", "-f", str(file)]
-    with Process(command, folder / "up.log", env={"PATH": path}) as up:
+    env = {"PATH": path, "XDG_STATE_HOME": str(folder)}
+    with Process(command, folder / "up.log", env=env) as up:
         up.wait_until(lambda: "chat-2: ready" in up.output(), "two replicas")
         yield [f"--url=http://127.0.0.1:{port}"], {}
         print(up.output(), file=sys.stderr)

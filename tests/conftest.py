@@ -27,6 +27,21 @@ def pytest_sessionstart():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_homes(tmp_path_factory):
+    """Keeps what `tokenyard` stores out of the user's home, for fixtures that outlive a test."""
+    folder = tmp_path_factory.mktemp("state")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(folder / "shared"))
+        yield (folder / str(number) for number in itertools.count())
+
+
+@pytest.fixture(autouse=True)
+def state_home(state_homes, monkeypatch):
+    """No test finds another's usage, batches or running fleet."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(next(state_homes)))
+
+
 @pytest.fixture
 def spawn(tmp_path):
     """`spawn(command, env=, cwd=)` starts a `Process` that is killed when the test ends."""

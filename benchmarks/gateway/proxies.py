@@ -64,7 +64,7 @@ def tokenyard(
         command,
         port,
         folder / f"tokenyard-{port}.log",
-        {"TOKENYARD_API_KEY": API_KEY, **(env or {})},
+        {"TOKENYARD_API_KEY": API_KEY, "XDG_STATE_HOME": str(folder), **(env or {})},
     )
 
 
