@@ -13,7 +13,7 @@ from dataclasses import replace
 from tokenyard_lab import traces
 from tokenyard_lab.report import SLO
 from tokenyard_lab.simulator import (
-    Batch,
+    BatchWork,
     History,
     Scenario,
     attained,
@@ -35,11 +35,11 @@ _SECONDS_AND_GUESSES = {
 _BATCH_REQUESTS = 20_000
 
 
-def batches() -> dict[str, Batch]:
+def batches() -> dict[str, BatchWork]:
     chat = traces.load("chat", _BATCH_REQUESTS, 1)
     distinct = replace(chat, requests=[each._replace(hash_ids=()) for each in chat.requests])
     shared = traces.load("shared-prompt", _BATCH_REQUESTS, 1)
-    return {"distinct prompts": Batch(distinct), "shared prompts": Batch(shared)}
+    return {"distinct prompts": BatchWork(distinct), "shared prompts": BatchWork(shared)}
 
 
 def tokens(history: History, until_s: float) -> int:
@@ -56,7 +56,7 @@ def in_time(history: History) -> float:
     return 100 * sum(each.meets(TARGETS) for each in history.outcomes) / len(history.outcomes)
 
 
-def compare(label: str, trace: Trace, scenario: Scenario, beside: dict[str, Batch]) -> None:
+def compare(label: str, trace: Trace, scenario: Scenario, beside: dict[str, BatchWork]) -> None:
     alone = simulate(trace, scenario)
     line = f"  {label}: {in_time(alone):.1f}% in time alone"
     for name, batch in beside.items():
@@ -66,7 +66,7 @@ def compare(label: str, trace: Trace, scenario: Scenario, beside: dict[str, Batc
     print(line, flush=True)
 
 
-def measure(workload: str, beside: dict[str, Batch]) -> None:
+def measure(workload: str, beside: dict[str, BatchWork]) -> None:
     seconds, guess = _SECONDS_AND_GUESSES[workload]
     scenario = Scenario(parse_fleet(_FLEET), TARGETS)
 

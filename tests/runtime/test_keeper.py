@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support.file_servers import COMMIT, Hub, Web
-from tokenyard_runtime.downloads import Cache, FetchError, Peer, Want, copy_name, fetch
+from tokenyard_runtime.downloads import Cache, FetchError, KeeperService, Want, copy_name, fetch
 from tokenyard_runtime.downloads.transfer import RANGE_BYTES
 from tools.processes import free_port
 from tools.waiting import wait_until
@@ -37,10 +37,12 @@ class Kept:
         words += [f"--commit={COMMIT}", f"--serve=127.0.0.1:{self.port}"]
         self.process = spawn(words)
         name = copy_name(SOURCE, Want.FOLDER, COMMIT)
-        wait_until(lambda: Peer("127.0.0.1", self.port, TOKEN).find(name), "the keeper to listen")
+        wait_until(
+            lambda: KeeperService("127.0.0.1", self.port, TOKEN).find(name), "the keeper to listen"
+        )
 
     def fetch(self, cache, token=TOKEN, commit=COMMIT):
-        peer, store = Peer("127.0.0.1", self.port, token), Cache(self.folder / cache)
+        peer, store = KeeperService("127.0.0.1", self.port, token), Cache(self.folder / cache)
         with fetch(SOURCE, store, commit=commit, peer=peer) as entry:
             return entry.is_copy, contents(entry.folder)
 

@@ -18,7 +18,7 @@ class HostKey(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Guest:
+class DesiredGuest:
     """One Model's engine on a host. Another value is another process."""
 
     host: HostKey
@@ -34,8 +34,8 @@ class GuestState(NamedTuple):
     is_failing: bool
 
 
-def observed_hosts(running: Mapping[Guest, GuestState]) -> list[Host]:
-    by_host: defaultdict[HostKey, list[Guest]] = defaultdict(list)
+def observed_hosts(running: Mapping[DesiredGuest, GuestState]) -> list[Host]:
+    by_host: defaultdict[HostKey, list[DesiredGuest]] = defaultdict(list)
     for guest in running:
         by_host[guest.host].append(guest)
     return [
@@ -52,9 +52,9 @@ def observed_hosts(running: Mapping[Guest, GuestState]) -> list[Host]:
 def plan_guests(
     desired: DesiredState,
     decisions: Mapping[str, Decision],
-    running: Mapping[Guest, GuestState],
+    running: Mapping[DesiredGuest, GuestState],
     served_by_replicas: Collection[str],
-) -> Sequence[Guest]:
+) -> Sequence[DesiredGuest]:
     """All that should run. After an edit, an engine stays until its successor serves."""
     wanted = [
         _guest(desired, name, place)
@@ -68,7 +68,7 @@ def plan_guests(
     return wanted + [each for each in serving if each.template.demand_name in awaited]
 
 
-def _guest(desired: DesiredState, name: str, place: Place) -> Guest:
+def _guest(desired: DesiredState, name: str, place: Place) -> DesiredGuest:
     sharing, template = desired.sharing[name], desired.guest_templates[name, place.pool]
     footprint = sharing.footprints[place.pool]
     launch = on_host(template.launch, footprint, place.memory_share)
@@ -78,7 +78,7 @@ def _guest(desired: DesiredState, name: str, place: Place) -> Guest:
             footprint.offering, kv_tokens=room.tokens, context_tokens=room.context_tokens
         )
         launch = as_simulated(launch, desired.facts.get(name), part)
-    return Guest(
+    return DesiredGuest(
         HostKey(sharing.group, place.host, place.pool),
         replace(template, launch=launch),
         place.memory_share,

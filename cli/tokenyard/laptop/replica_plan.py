@@ -10,7 +10,7 @@ from tokenyard.laptop.desired_state import (
     LocalRole,
     ReplicaTemplate,
 )
-from tokenyard.laptop.host_plan import Guest, GuestState, observed_hosts, plan_guests
+from tokenyard.laptop.host_plan import DesiredGuest, GuestState, observed_hosts, plan_guests
 from tokenyard_autoscaler import Decision, ModelObservation, ModelState, Observed, step
 from tokenyard_autoscaler.observed import pool_in
 from tokenyard_operator.controllers.model import unhealthy_pods
@@ -31,7 +31,7 @@ class ReplicaPlan:
     decisions: Mapping[str, Decision] = field(default_factory=dict)
     states: Mapping[str, ModelState] = field(default_factory=dict)
     faults: PodFaultHistory = field(default_factory=PodFaultHistory)
-    guests: Sequence[Guest] = ()
+    guests: Sequence[DesiredGuest] = ()
     """All the engines that should be on shared GPUs."""
 
 
@@ -41,7 +41,7 @@ def plan_replicas(
     demand: Mapping[str, DemandReports],
     before: ReplicaPlan,
     now: float,
-    guests: Mapping[Guest, GuestState] = {},
+    guests: Mapping[DesiredGuest, GuestState] = {},
 ) -> ReplicaPlan:
     """`demand` is by role. This may spend seconds in the solver."""
     own = {name: [it for it in running if it.model == name] for name in desired.roles}

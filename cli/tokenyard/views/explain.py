@@ -7,7 +7,14 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from tokenyard.views.cells import percent, table, text
-from tokenyard_core.wire.explanation import ENDINGS, Span, duration, latencies, timeline, verdict
+from tokenyard_core.wire.explanation import (
+    ENDINGS,
+    TimelineSpan,
+    duration,
+    latencies,
+    timeline,
+    verdict,
+)
 from tokenyard_core.wire.request_record import AttemptRecord, CandidateEstimate, RequestRecord
 
 _BAR_CELLS = 30
@@ -27,7 +34,7 @@ def record_view(record: RequestRecord) -> RenderableType:
     return Group(*parts, "", *_result(record))
 
 
-def _span_view(span: Span, total_s: float) -> Text:
+def _span_view(span: TimelineSpan, total_s: float) -> Text:
     scale = _BAR_CELLS / max(total_s, span.end_s, 1e-9)
     start = min(int(span.start_s * scale), _BAR_CELLS - 1)
     bar = " " * start + "█" * max(int(span.end_s * scale) - start, 1)

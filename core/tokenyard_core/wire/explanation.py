@@ -32,7 +32,7 @@ _REFUSALS = {
 }
 
 
-class Latency(Struct, frozen=True):
+class MeasuredLatency(Struct, frozen=True):
     name: str
     took_s: float
     target_s: float | None
@@ -42,7 +42,7 @@ class Latency(Struct, frozen=True):
         return max(self.took_s - self.target_s, 0.0) if self.target_s else 0.0
 
 
-class Span(Struct, frozen=True):
+class TimelineSpan(Struct, frozen=True):
     phase: Phase
     start_s: float
     end_s: float
@@ -67,18 +67,20 @@ def outcome(record: RequestRecord) -> Outcome:
     return "left" if record.status == _CLIENT_LEFT else "rejected" if record.status >= 400 else "ok"
 
 
-def latencies(record: RequestRecord) -> list[Latency]:
+def latencies(record: RequestRecord) -> list[MeasuredLatency]:
     """An answer that was not streamed is held to the sum of both targets."""
     if record.ttft_s is not None:
-        first = Latency("TTFT", record.ttft_s, record.slo_ttft_s)
+        first = MeasuredLatency("TTFT", record.ttft_s, record.slo_ttft_s)
         later = record.tpot_s
-        return [first] if later is None else [first, Latency("TPOT", later, record.slo_tpot_s)]
+        return (
+            [first] if later is None else [first, MeasuredLatency("TPOT", later, record.slo_tpot_s)]
+        )
     if record.status != 200:
         return []
     target_s = None
     if record.slo_ttft_s and record.slo_tpot_s and record.met_slo is not None:
         target_s = record.slo_ttft_s + record.slo_tpot_s * max(record.output_tokens - 1, 0)
-    return [Latency("The whole answer", record.total_s, target_s)]
+    return [MeasuredLatency("The whole answer", record.total_s, target_s)]
 
 
 def verdict(record: RequestRecord) -> str:
@@ -101,7 +103,7 @@ def verdict(record: RequestRecord) -> str:
     return f"It was answered in {took}{', within its SLO' if record.met_slo else ''}.{cause}"
 
 
-def _miss(record: RequestRecord, latency: Latency) -> str:
+def _miss(record: RequestRecord, latency: MeasuredLatency) -> str:
     took, over, target = map(duration, (latency.took_s, latency.over_s, latency.target_s))
     words, spans = f"{latency.name} took {took}, {over} over its {target} target.", timeline(record)
     if latency.name == "TPOT":
@@ -124,38 +126,38 @@ def _crowd(attempt: AttemptRecord) -> str:
     return f"Decoding was slow on {attempt.backend}{beside}."
 
 
-def timeline(record: RequestRecord) -> list[Span]:
+def timeline(record: RequestRecord) -> list[TimelineSpan]:
     spans, at_s = [], record.began_s
     if at_s:
-        spans.append(Span("fallback", 0.0, at_s, "other models, which failed"))
+        spans.append(TimelineSpan("fallback", 0.0, at_s, "other models, which failed"))
     for attempt in record.attempts:
         if attempt.started_s - at_s >= _SHORTEST_QUEUE_S:
-            spans.append(Span("queue", at_s, attempt.started_s, "queue at the gateway"))
+            spans.append(TimelineSpan("queue", at_s, attempt.started_s, "queue at the gateway"))
         spans += (it for it in _spans_of(attempt) if it.end_s > it.start_s or it.phase == "lost")
         at_s = max(at_s, attempt.ended_s)
     if record.total_s - at_s >= _SHORTEST_QUEUE_S and not (
         record.attempts and record.status == 200
     ):
-        spans.append(Span("queue", at_s, record.total_s, "queue at the gateway"))
+        spans.append(TimelineSpan("queue", at_s, record.total_s, "queue at the gateway"))
     return spans
 
 
-def _spans_of(it: AttemptRecord) -> Iterator[Span]:
+def _spans_of(it: AttemptRecord) -> Iterator[TimelineSpan]:
     pod, at_s = it.backend, it.started_s + it.wake_s
     has_failed = it.outcome not in ("ok", "left")
-    yield Span("wake", it.started_s, at_s, f"wake of {pod}")
+    yield TimelineSpan("wake", it.started_s, at_s, f"wake of {pod}")
     if it.first_token_s is not None:
-        yield Span("prefill", at_s, it.first_token_s, f"first token on {pod}")
+        yield TimelineSpan("prefill", at_s, it.first_token_s, f"first token on {pod}")
         at_s = it.first_token_s
         if it.pause_s >= _SHORTEST_STALL_S:
-            yield Span("decode", at_s, it.paused_at_s, f"decoding on {pod}")
+            yield TimelineSpan("decode", at_s, it.paused_at_s, f"decoding on {pod}")
             at_s = min(it.paused_at_s + it.pause_s, it.ended_s)
-            yield Span("stall", it.paused_at_s, at_s, f"stall on {pod}")
-        yield Span("decode", at_s, it.ended_s, f"decoding on {pod}")
+            yield TimelineSpan("stall", it.paused_at_s, at_s, f"stall on {pod}")
+        yield TimelineSpan("decode", at_s, it.ended_s, f"decoding on {pod}")
         at_s = it.ended_s
     elif it.is_prefill and not has_failed:
-        yield Span("prefill", at_s, it.ended_s, f"prefill on {pod}")
+        yield TimelineSpan("prefill", at_s, it.ended_s, f"prefill on {pod}")
     elif not has_failed:
-        yield Span("decode", at_s, it.ended_s, f"waiting for the answer of {pod}")
+        yield TimelineSpan("decode", at_s, it.ended_s, f"waiting for the answer of {pod}")
     if has_failed:
-        yield Span("lost", at_s, it.ended_s, f"try on {pod} ({ENDINGS[it.outcome]})")
+        yield TimelineSpan("lost", at_s, it.ended_s, f"try on {pod} ({ENDINGS[it.outcome]})")

@@ -19,7 +19,7 @@ from tokenyard_lab.engine.kv_events import Publisher
 from tokenyard_lab.engine.replies import ChatWriter, CompletionWriter, PendingChoice
 from tokenyard_lab.engine.runner import Runner, json_response
 from tokenyard_lab.engine.settings import EngineSettings
-from tokenyard_lab.engine.sleep import SleepGate, SleepMode
+from tokenyard_lab.engine.sleep import SimulatedSleepGate, SleepMode
 
 _MAX_BODY_BYTES = 128 * 2**20
 
@@ -97,7 +97,7 @@ class _Api:
             app.router.add_post("/v1/chat/completions/derender", self._derender)
         sleep = SleepMode(self._runner, self._settings.profile.wake_s / self._settings.speed)
         if self._settings.sleep_key:
-            app.middlewares.append(SleepGate(sleep, self._settings.sleep_key).middleware)
+            app.middlewares.append(SimulatedSleepGate(sleep, self._settings.sleep_key).middleware)
         elif self._settings.sleep_mode:
             app.add_routes(sleep.routes())
         return app

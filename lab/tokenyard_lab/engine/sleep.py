@@ -59,7 +59,7 @@ class SleepMode:
             self._runner.awake.set()
 
 
-class SleepGate:
+class SimulatedSleepGate:
     """What the guard is to vLLM on a host, for as long as the server runs."""
 
     def __init__(self, mode: SleepMode, key: str) -> None:

@@ -13,7 +13,7 @@ from tokenyard_gateway.routing.types import Refusal, ServiceTier, Usage
 from tokenyard_lab.engine import Job
 from tokenyard_lab.simulator.cluster import EngineRequest, SimulatedCluster, SimulatedGateway
 from tokenyard_lab.simulator.prompts import as_seen_by_gateway
-from tokenyard_lab.simulator.scenario import Batch
+from tokenyard_lab.simulator.scenario import BatchWork
 from tokenyard_lab.traces import TraceRequest
 
 _TICK_S = 0.02
@@ -51,7 +51,7 @@ class SimulatedBatch:
 
     def __init__(
         self,
-        batch: Batch,
+        batch: BatchWork,
         block_tokens: int,
         cluster: SimulatedCluster,
         submit: Callable[[Job[EngineRequest]], None],

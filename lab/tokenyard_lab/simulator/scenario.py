@@ -72,7 +72,7 @@ class Split:
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class BatchWork:
     """Background work, all of which is there from the start. It shares no text with the trace."""
 
     work: Trace
@@ -96,7 +96,7 @@ class Scenario:
     slowdowns: Mapping[str, float] | None = None
     """When each of these engines drops to half speed. Unless it is None, gateways look for slow
     engines."""
-    batch: Batch | None = None
+    batch: BatchWork | None = None
 
     @property
     def admission(self) -> str:

@@ -5,7 +5,7 @@ from tokenyard_core.sources.selection import Want
 from tokenyard_runtime.downloads.cache import Cache, Entry
 from tokenyard_runtime.downloads.fetching import copy_name, fetch
 from tokenyard_runtime.downloads.links import make_link
-from tokenyard_runtime.downloads.peers import Peer
+from tokenyard_runtime.downloads.peers import KeeperService
 from tokenyard_runtime.downloads.transfer import DownloadProgress
 
 __all__ = [
@@ -13,7 +13,7 @@ __all__ = [
     "DownloadProgress",
     "Entry",
     "FetchError",
-    "Peer",
+    "KeeperService",
     "Reason",
     "Want",
     "copy_name",

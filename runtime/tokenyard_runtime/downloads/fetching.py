@@ -27,7 +27,7 @@ from tokenyard_core.sources.listing import (
 )
 from tokenyard_core.sources.selection import Want
 from tokenyard_runtime.downloads.cache import Cache, Entry
-from tokenyard_runtime.downloads.peers import Peer
+from tokenyard_runtime.downloads.peers import KeeperService
 from tokenyard_runtime.downloads.retries import MAX_RATE_LIMIT_WAIT_S, with_retries
 from tokenyard_runtime.downloads.transfer import DownloadProgress, Transfer, hash_file
 
@@ -61,7 +61,7 @@ def fetch(
     volumes: Path | None = None,
     progress: DownloadProgress | None = None,
     connections: int = 8,
-    peer: Peer | None = None,
+    peer: KeeperService | None = None,
 ) -> Entry:
     """Blocks, and raises only `FetchError`. The caller releases the entry.
 
@@ -144,7 +144,12 @@ def copy_name(source: str, want: Want, commit: str) -> str:
 
 
 def _copy(
-    peer: Peer, name: str, cache: Cache, want: Want, progress: DownloadProgress, connections: int
+    peer: KeeperService,
+    name: str,
+    cache: Cache,
+    want: Want,
+    progress: DownloadProgress,
+    connections: int,
 ) -> Entry | None:
     """None if no keeper has it, or one fails on the way: the source is still there to ask."""
     if (found := peer.find(name)) is None:

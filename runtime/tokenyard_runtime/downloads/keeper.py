@@ -4,10 +4,10 @@ import msgspec
 from aiohttp import web
 
 from tokenyard_runtime.downloads.cache import Entry
-from tokenyard_runtime.downloads.peers import Listing, Peer
+from tokenyard_runtime.downloads.peers import KeeperService, Listing
 
 
-def serve(entry: Entry, name: str, own: Peer) -> None:
+def serve(entry: Entry, name: str, own: KeeperService) -> None:
     """It listens only now that the weights are whole, so an open port means that it is ready."""
     paths = sorted(path for path in entry.folder.rglob("*") if path.is_file())
     files = [(str(path.relative_to(entry.folder)), path.stat().st_size) for path in paths]

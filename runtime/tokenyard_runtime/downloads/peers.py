@@ -31,7 +31,7 @@ class Listing(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Peer:
+class KeeperService:
     host: str
     """A name for any number of keepers."""
     port: int

@@ -136,7 +136,7 @@ def simulate(
     from tokenyard_lab import traces
     from tokenyard_lab.engine.profiles import facts_for
     from tokenyard_lab.report import SLO, Report, check_writable, publish
-    from tokenyard_lab.simulator import ALL_POLICIES, ROUGH, Batch, Scenario, Split, parse_fleet
+    from tokenyard_lab.simulator import ALL_POLICIES, ROUGH, BatchWork, Scenario, Split, parse_fleet
     from tokenyard_lab.simulator.goodput import rough_capacity_per_s
 
     with exit_on(ValueError):
@@ -161,7 +161,7 @@ def simulate(
         work = None
         if batch:
             window_s = positive_s("--batch-window", batch_window or "24h")
-            work = Batch(traces.load(batch, batch_requests, seed + 1), window_s)
+            work = BatchWork(traces.load(batch, batch_requests, seed + 1), window_s)
         slo = SLO(
             positive_s("--slo-ttft", "2s" if slo_ttft is None else slo_ttft),
             positive_s("--slo-tpot", "50ms" if slo_tpot is None else slo_tpot),
@@ -194,7 +194,7 @@ def simulate(
             rates = dict.fromkeys(named, rate[0] if rate else simulate_sharing.USUAL_RATE_PER_S)
             rates |= plan_shared.read_rates(rate_of or (), named)
             duration_s = duration_s or simulate_sharing.USUAL_DURATION_S
-            traffic = simulate_sharing.Traffic(
+            traffic = simulate_sharing.TrafficOptions(
                 trace, arrivals or "steady", duration_s, rates, requests
             )
             subjects = {

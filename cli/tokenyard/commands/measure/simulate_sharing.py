@@ -26,7 +26,7 @@ _SEEDS_APART = 10_000
 
 
 @dataclass(frozen=True, slots=True)
-class Traffic:
+class TrafficOptions:
     """Each Model draws its own from these."""
 
     trace: str
@@ -48,7 +48,7 @@ class Traffic:
 def models_of(
     loaded: Loaded,
     subjects: Mapping[str, Subject],
-    traffic: Traffic,
+    traffic: TrafficOptions,
     usual: Scenario,
     startup: str,
     noisy: bool,

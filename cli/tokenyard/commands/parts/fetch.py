@@ -76,7 +76,7 @@ def fetch(
     layout = downloads.Want.MISTRAL if mistral else downloads.Want.FOLDER
     want = downloads.Want.ONE_FILE if one_file else layout
 
-    def peer_at(address: str | None) -> downloads.Peer | None:
+    def peer_at(address: str | None) -> downloads.KeeperService | None:
         if address is None:
             return None
         url, token = urlsplit(f"//{address}"), os.environ.get(_TOKEN_VARIABLE)
@@ -84,7 +84,7 @@ def fetch(
             raise ValueError(f"{address!r} is not HOST:PORT")
         if not (commit and token):
             raise ValueError(f"--peer and --serve need --commit and {_TOKEN_VARIABLE}")
-        return downloads.Peer(url.hostname, url.port, token)
+        return downloads.KeeperService(url.hostname, url.port, token)
 
     with exit_on(ValueError):
         other, own = peer_at(peer), peer_at(serve)

@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenyard_kvcache
 from tokenyard.laptop.desired_state import LOOPBACK, RedisShard, ReplicaTemplate
 from tokenyard.laptop.folders import downloads_folder
-from tokenyard.laptop.host_plan import Guest
+from tokenyard.laptop.host_plan import DesiredGuest
 from tokenyard.laptop.machine import find_program, free_port
 from tokenyard.laptop.processes.caches import LocalCaches
 from tokenyard_core.engines import CacheAccess, Launch
@@ -99,7 +99,7 @@ class CommandLines:
         cache = f"--cache={downloads_folder()}"
         return [*_MODULE, "tokenyard_runtime.host.fetcher", *_host_files(folder), cache]
 
-    def endpoint(self, guest: Guest, name: str, fetched: Path) -> Endpoint:
+    def endpoint(self, guest: DesiredGuest, name: str, fetched: Path) -> Endpoint:
         """It holds no key, and only the variables that its host does not have already."""
         template, engine = guest.template, guest.template.engine
         launch = self.launch(template, fetched / name)

@@ -12,7 +12,7 @@ import msgspec
 
 from tokenyard.laptop.console import say, warn
 from tokenyard.laptop.desired_state import LOOPBACK, ReplicaTemplate
-from tokenyard.laptop.host_plan import Guest, GuestState
+from tokenyard.laptop.host_plan import DesiredGuest, GuestState
 from tokenyard.laptop.machine import free_port
 from tokenyard.laptop.processes.command_lines import CommandLines
 from tokenyard.laptop.processes.guard import GuardedProcess
@@ -58,7 +58,7 @@ class LocalHost:
         on_change: Callable[[], None],
     ) -> None:
         self.name = name
-        self.guests: dict[Guest, LocalGuest] = {}
+        self.guests: dict[DesiredGuest, LocalGuest] = {}
         self._folder, self._log = folder, folder.with_name(f"{folder.name}.log")
         self._commands = commands
         self._client = client
@@ -70,12 +70,12 @@ class LocalHost:
         self._told = b""
         (folder / "fetched").mkdir(parents=True, mode=0o700)
 
-    def add(self, guest: Guest, name: str) -> None:
+    def add(self, guest: DesiredGuest, name: str) -> None:
         endpoint = self._commands.endpoint(guest, name, self._folder / "fetched")
         self.guests[guest] = LocalGuest(guest.template, endpoint)
         say(f"{name}: starting {guest.template.engine.name} engine on the shared GPU {self.name}")
 
-    def remove(self, guest: Guest) -> None:
+    def remove(self, guest: DesiredGuest) -> None:
         say(f"{self.guests.pop(guest).name}: leaving {self.name}")
 
     def apply(self, price_per_hour: float | None) -> None:

@@ -21,7 +21,7 @@ _SHARE_OF_NODE_MEMORY = 0.7
 
 
 @dataclass(slots=True)
-class Guest:
+class RenderedGuest:
     """Made once for each `RenderedRole`. `plan` hands it from pass to pass, with what it made."""
 
     rendered: RenderedRole
@@ -31,7 +31,7 @@ class Guest:
     _templates: dict[str, Object] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rendered: RenderedRole) -> "Guest":
+    def of(cls, rendered: RenderedRole) -> "RenderedGuest":
         """Raises `RenderError` for a Model that cannot share a pod."""
         inputs, usable = rendered.inputs, {offering.pool for offering, _ in rendered.pods}
         model, pools = (
@@ -80,8 +80,8 @@ class Guest:
 def with_guest(
     admitted: RunnableRole[Object] | Diagnosis,
     findings: Findings,
-    before: Mapping[str, Guest],
-    guests: dict[str, Guest],
+    before: Mapping[str, RenderedGuest],
+    guests: dict[str, RenderedGuest],
 ) -> RunnableRole[Object] | Diagnosis:
     """A role that shares GPUs is added to `guests`, or else held."""
     if isinstance(admitted, Diagnosis) or not admitted.model.spec.gpu_sharing:
@@ -89,7 +89,7 @@ def with_guest(
     rendered, known = findings.rendered[admitted.name], before.get(admitted.name)
     try:
         is_same = known and known.rendered.pods is rendered.pods
-        guests[admitted.name] = known if known and is_same else Guest.of(rendered)
+        guests[admitted.name] = known if known and is_same else RenderedGuest.of(rendered)
     except RenderError as error:
         return Diagnosis(ReadyReason.INVALID_SPEC, str(error))
     return admitted

@@ -24,7 +24,7 @@ from tokenyard_operator.cluster.nodes import NodeHardware
 from tokenyard_operator.cluster.state import Cluster
 from tokenyard_operator.cluster.writes import Removal
 from tokenyard_operator.controllers.model.workload import Workload
-from tokenyard_operator.controllers.sharing.guests import Guest
+from tokenyard_operator.controllers.sharing.guests import RenderedGuest
 from tokenyard_operator.controllers.sharing.live_hosts import HostStates, LiveHost, live_hosts
 from tokenyard_operator.render import engine_pod, host_endpoint, host_pod, own_image
 from tokenyard_operator.render.host_pod import HostNeeds
@@ -51,7 +51,7 @@ class _Wanted:
     endpoints: list[Endpoint] = field(default_factory=list)
 
 
-class Hosts:
+class HostPlanner:
     """The hosts of one pass. `plan` makes it once it knows which Models can run."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Hosts:
         cluster: Cluster,
         states: HostStates,
         workloads: Sequence[Workload],
-        guests: Mapping[str, Guest],
+        guests: Mapping[str, RenderedGuest],
         pools: Mapping[str, GPUPool],
         nodes: Sequence[NodeHardware],
     ) -> None:
@@ -70,7 +70,7 @@ class Hosts:
         self._guests = {
             key: guests[it.name] for key, it in self._workloads.items() if it.name in guests
         }
-        self._groups: dict[str, list[Guest]] = defaultdict(list)
+        self._groups: dict[str, list[RenderedGuest]] = defaultdict(list)
         for guest in self._guests.values():
             self._groups[guest.sharing.group].append(guest)
         self._found: dict[Key, list[tuple[LiveHost, Endpoint]]] = defaultdict(list)
@@ -202,7 +202,7 @@ class Hosts:
         is_spot = bool(pool and pool.spec.spot)
         return bool(node and node.has_notice and host.pod and (is_spot or not host.pod.is_ready))
 
-    def _renderer(self, group: str, pool: str) -> Guest | None:
+    def _renderer(self, group: str, pool: str) -> RenderedGuest | None:
         """Any guest will do, unless one has found that the namespace refuses `cachePath`."""
         able = (it for it in self._groups.get(group, ()) if pool in it.sharing.footprints)
         return min(able, key=lambda it: bool(it.pool(pool).spec.cache_path), default=None)

@@ -7,12 +7,16 @@ from tokenyard_core.specs import Model
 from tokenyard_operator.controllers.model.diagnosis import Diagnosis, Logs, ReadyReason, worst
 from tokenyard_operator.controllers.model.role_changes import RoleChanges
 from tokenyard_operator.controllers.model.workload import Workload
-from tokenyard_operator.controllers.sharing.hosts import Hosts
+from tokenyard_operator.controllers.sharing.hosts import HostPlanner
 from tokenyard_operator.controllers.sharing.place_status import diagnose_place, place_status
 
 
 def with_places(
-    outcome: RoleChanges, workload: Workload, decision: Decision | None, hosts: Hosts, logs: Logs
+    outcome: RoleChanges,
+    workload: Workload,
+    decision: Decision | None,
+    hosts: HostPlanner,
+    logs: Logs,
 ) -> RoleChanges:
     key, model = workload.model.key, workload.model.parsed
     found = hosts.engines_of(key)

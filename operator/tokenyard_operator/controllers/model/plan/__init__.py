@@ -52,8 +52,12 @@ from tokenyard_operator.controllers.model.workload import (
     workloads_of,
 )
 from tokenyard_operator.controllers.packing.reservations import Packing, plan_packing
-from tokenyard_operator.controllers.sharing.guests import Guest, host_memory_bytes, with_guest
-from tokenyard_operator.controllers.sharing.hosts import HostChanges, Hosts
+from tokenyard_operator.controllers.sharing.guests import (
+    RenderedGuest,
+    host_memory_bytes,
+    with_guest,
+)
+from tokenyard_operator.controllers.sharing.hosts import HostChanges, HostPlanner
 from tokenyard_operator.controllers.sharing.live_hosts import HostStates
 from tokenyard_operator.controllers.sharing.outcomes import with_places
 from tokenyard_operator.render import objects
@@ -78,7 +82,7 @@ class PlanInputs:
     states: Mapping[str, ModelState] = field(default_factory=dict)
     faults: unhealthy_pods.PodFaultHistory = field(default_factory=unhealthy_pods.PodFaultHistory)
     packing: Packing = field(default_factory=Packing)
-    guests: Mapping[str, Guest] = field(default_factory=dict)
+    guests: Mapping[str, RenderedGuest] = field(default_factory=dict)
     keepers: KeeperChanges = field(default_factory=KeeperChanges)
     rendered: Mapping[str, RenderedRole] = field(default_factory=dict)
     pools: Mapping[str, GPUPool] = field(default_factory=dict)
@@ -97,7 +101,7 @@ class ClusterPlan:
     rendered: Mapping[str, RenderedRole]
     pools: Mapping[str, GPUPool]
     """Those that could be used."""
-    guests: Mapping[str, Guest]
+    guests: Mapping[str, RenderedGuest]
     hosts: HostChanges
     sources: Mapping[str, FactsRequest]
     """Those whose facts the next plan should be given, by `source_id`."""
@@ -124,7 +128,7 @@ def plan(
     states: dict[str, ModelState] = {}
     findings: dict[str, Findings] = defaultdict(Findings)
     logs: set[LogQuery] = set()
-    guests: dict[str, Guest] = {}
+    guests: dict[str, RenderedGuest] = {}
     given = AdmissionContext(
         cluster=cluster,
         installation=installation,
@@ -204,7 +208,9 @@ def plan(
         )
         for seen, (workload, _) in zip(observations, runnable, strict=True)
     ]
-    hosts = Hosts(cluster, known.host_states, [it[0] for it in models], guests, pools, known.nodes)
+    hosts = HostPlanner(
+        cluster, known.host_states, [it[0] for it in models], guests, pools, known.nodes
+    )
     offers = [pool_of(pool, host_memory_bytes(pool, known.nodes)) for pool in pools.values()]
     observed = Observed(
         [*reserved, *hosts.reservations(), *observations],
