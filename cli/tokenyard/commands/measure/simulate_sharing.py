@@ -116,8 +116,8 @@ def run(
         for each in models
     ]
     missing = [[it.name for it in models if _misses(it, each)] for each in histories.values()]
-    met = [at for at, names in enumerate(missing) if not names]
-    best = min(met, key=lambda at: float(totals[at][2]), default=None)
+    meeting = [at for at, names in enumerate(missing) if not names]
+    best = min(meeting, key=lambda at: float(totals[at][2]), default=None)
     opening = f"Shared, they take {totals[0][2]} GPU hours, against {totals[1][2]} unshared, and "
     opening += (
         f"these miss their targets: {', '.join(missing[0])}."
