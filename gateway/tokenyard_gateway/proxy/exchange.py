@@ -223,7 +223,7 @@ class Exchange:
                 self._prepare_retry()
                 detours.append(attempt.pod.name if detour.avoids_pod else "")
                 avoid = [*detours, *(failures.faults if failures else ())]
-                if len(avoid) > _MAX_DETOURS or not (rerouted := self._reroute(avoid)):
+                if len(avoid) > _MAX_DETOURS or not (rerouted := await self._detour(avoid)):
                     raise detour.refusal from None
             except AttemptFailedError as failure:
                 self._model.ejector.pod_failed(attempt.pod, failure.fault, str(failure))
@@ -371,6 +371,14 @@ class Exchange:
                 raise resume.cut("no pod with the same weights is left")
             return alike
         return in_flight
+
+    async def _detour(self, avoid: list[str]) -> InFlightRequest | None:
+        """If its model was scaled to zero meanwhile, it waits as a new request would."""
+        admission, to = self._model.admission, self._to
+        may_wait = self._state is State.UNANSWERED and not (to.only_pod or to.has_fallback)
+        if may_wait and admission.awake_since == inf:
+            return await admission.admit(self._route, None)
+        return self._reroute(avoid)
 
     def _reroute(self, avoid: list[str]) -> InFlightRequest | None:
         # One answer from two models would be wrong unseen. After an error, a client asks again.

@@ -187,6 +187,19 @@ async def test_a_request_leaves_an_engine_that_will_not_start_once_another_can_s
         assert (await waiting).headers["x-tokenyard-backend"] == "h/a"
 
 
+async def test_a_request_that_waits_for_a_wake_is_held_if_its_model_is_scaled_to_zero(host):
+    a, b = (replace(each, may_sleep=True) for each in fleet(host))
+    missing = msgspec.structs.replace(host.endpoints["a"], name="missing", port=free_port())
+    stuck = hosted_backend(a.backends[0].hosted.host, missing, KEY, "h100/tp1")
+    async with LocalGateway([replace(a, backends=(stuck,)), b]) as gateway:
+        waiting = asyncio.create_task(ask(gateway, "a"))
+        await await_until(lambda: gateway.metric("backend_in_flight_requests"), "it to wait")
+        gateway.publish([replace(a, backends=()), b])
+        await await_until(lambda: gateway.metric("held_requests"), "it to be held")
+        gateway.publish([a, b])
+        (await waiting).raise_for_status()
+
+
 @pytest.mark.parametrize(
     ("awake_s", "shares"),
     [
