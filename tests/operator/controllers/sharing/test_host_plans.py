@@ -26,6 +26,7 @@ class SharingWorld(BusyWorld):
         self.pool("h100", accelerator="H100", pricePerHour=4, **pool)
         self.objects, self.host_pods, self.started_at, self.may_stop = {}, {}, {}, set()
         self.pod_status, self.classes, self.hardware = READY, [], []
+        self.are_supervisors_heard = True
         self._skipped = timedelta()
         self._names, self._available = count(), set()
 
@@ -60,6 +61,7 @@ class SharingWorld(BusyWorld):
         states = {
             pod.uid: HostState(0, {it.name: self._state(pod, it) for it in pod.host.endpoints})
             for pod in self.cluster.host_pods.values()
+            if self.are_supervisors_heard
         }
         known["nodes"] = self.hardware
         guests = self.planned.guests if self.planned else {}
@@ -219,7 +221,12 @@ def test_a_busy_model_moves_to_replicas_of_its_own_and_back(world):
     neighbour = {each for each in world.engines() if each[0] == "b"}
 
     world.rates["a"] = [40]
-    world.settle(120)
+    assert any(world.settle(TICK_S) and world.pods("h100") for _ in range(120))
+    # As when a new operator's first question to a supervisor goes unanswered.
+    world.are_supervisors_heard = False
+    world.settle(TICK_S)
+    world.are_supervisors_heard = True
+    world.settle(20)
     assert world.pods("h100")
     assert world.engines() == neighbour
 
