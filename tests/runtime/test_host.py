@@ -183,14 +183,14 @@ def test_each_engine_gets_only_its_own_variables(host, tmp_path):
     files = {"HF_TOKEN_A": str(tmp_path / "token"), "UNSET": str(tmp_path / "absent")}
     host.configure(
         endpoint("a", 0.4, environment_files=files, optional_variables=["UNSET"]),
-        endpoint("b", 0.4, environment={"PLAIN": "of b"}),
+        endpoint("b", 0.4, environment={"PLAIN": "of b", "VLLM_SERVER_DEV_MODE": "1"}),
     )
     host.wait_for(a="awake", b="awake")
 
     a, b = (host.ask(name).json()["environment"] for name in "ab")
     assert (a["HF_TOKEN_A"], b["PLAIN"]) == ("of a\n", "of b")
     assert not {"PLAIN", "UNSET"} & a.keys()
-    assert "HF_TOKEN_A" not in b
+    assert not {"HF_TOKEN_A", "VLLM_SERVER_DEV_MODE"} & b.keys()
     assert a[wire.SLEEP_KEY_VARIABLE] != b[wire.SLEEP_KEY_VARIABLE]
 
 

@@ -129,6 +129,8 @@ def start_engine(endpoint: Endpoint, home: Path, sleep_key: str) -> Process:
     variables = inherited(endpoint)
     variables[endpoint.key_variable] = os.environ[KEY_VARIABLE]
     variables[SLEEP_KEY_VARIABLE] = sleep_key
+    # It opens vLLM's own sleep routes, and may come from an image, `envFrom` or a shell.
+    variables.pop("VLLM_SERVER_DEV_MODE", None)
     if endpoint.user is not None:
         try:
             home.mkdir(mode=0o700, exist_ok=True)
