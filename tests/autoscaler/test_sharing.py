@@ -58,6 +58,7 @@ class Service:
     min_replicas: int = 1
     priority: int = 0
     held: int = 0
+    misses: float = 0.0
     context_tokens: int = 0
     pods: list = field(default_factory=list)
     meter: Meter = field(default_factory=lambda: Meter(0.0))
@@ -120,6 +121,7 @@ class World:
         for _ in range(arrived := int(service.owed)):
             service.meter.offered(prompt_class(1000), self.now - self._random.random() * TICK_S)
             service.meter.answered(prompt_class(1000), "", 1000, 0, 200)
+            service.meter.judged(not service.misses or self._random.random() >= service.misses)
         service.owed -= arrived
         load = BackendLoad("any", in_flight=int(self._random.random() < service.presence))
         report = ModelDemand(
@@ -220,6 +222,40 @@ def test_large_models_that_collide_are_parted_and_rejoin_when_they_are_quiet():
     for each in world.services.values():
         each.presence = each.rate = 0
     assert world.run(2 * 3600, all_serve(world)).gpus() == 1
+
+
+def missing_world(misses):
+    world = World(quiet(3, "1b", rate=0.2)).run(60)
+    world.services["1b-0"].misses = misses
+    return world, world.services["1b-0"]
+
+
+@pytest.mark.parametrize("helped_by", ["room", "replicas", "nothing"])
+def test_a_model_that_is_seen_to_miss_its_slo_gets_the_least_that_helps(helped_by):
+    world, late = missing_world(0.3)
+
+    def follow():
+        all_serve(world)()
+        is_helped = {"room": "h100-0" not in world.homes(late.name), "replicas": late.pods}
+        late.misses = 0.0 if is_helped.get(helped_by) else late.misses
+
+    world.run(420, follow)
+    assert world.homes(late.name) == ["h100-1"]
+    assert "of its requests met its SLO" in world.decisions[late.name].explanation.message
+    moves = world.run(1800, follow).moves
+    assert bool(late.pods) == (helped_by == "replicas")
+    assert world.gpus() == (1 if helped_by == "nothing" else 2)
+    world.restart()
+    assert world.run(420, follow).moves == moves
+
+
+def test_misses_that_the_slo_allows_or_that_a_neighbours_start_causes_move_nothing():
+    world, late = missing_world(0.02)
+    moves = world.run(1200).moves
+    late.misses, world.joined_at["h100-0", "1b-1"] = 1.0, world.now + 120
+    world.run(150)
+    late.misses = 0.02
+    assert world.run(600).moves == moves
 
 
 def test_a_long_prompt_gets_a_place_that_holds_it():

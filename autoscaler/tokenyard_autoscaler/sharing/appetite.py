@@ -39,6 +39,8 @@ class Appetite:
     context_tokens: int
     learned: Mapping[str, PoolSpeed]
     """By offering, on GPUs that it had to itself."""
+    tolerance: float = 1.0
+    """The part of its allowed misses that neighbours may be predicted to cost it."""
 
     @cached_property
     def footprints(self) -> dict[str, Footprint]:
@@ -86,7 +88,7 @@ class Appetite:
             work=usage.long_per_s / max(usage.long_presence, 1e-3) * work_s,
             ttft_s=targets.ttft_s or _USUAL_TTFT_S,
             tpot_s=targets.tpot_s or max(_USUAL_TPOT_S, 2 * step_s),
-            attainment=targets.attainment,
+            attainment=1 - (1 - targets.attainment) * self.tolerance,
         )
 
     def gpus_needed(self, rate_per_s: float, place: Place | None) -> float:

@@ -10,6 +10,7 @@ from tokenyard_autoscaler.observed import Host, Pool
 from tokenyard_autoscaler.pods import RETRY_POOL_AFTER_S
 from tokenyard_autoscaler.sharing import homes
 from tokenyard_autoscaler.sharing.homes import Member
+from tokenyard_autoscaler.sharing.misses import Tally
 from tokenyard_autoscaler.sharing.packing import Layout, Occupancy, Packer, Site, places_in
 from tokenyard_core.offerings.footprints import Footprint
 
@@ -55,18 +56,22 @@ def arrange(members: Sequence[Member], now: float) -> list[Member]:
 
     homeless = [name for name, each in lodgers.items() if each.lodging.place is None]
     seated = packer.seat(_layout(members, packer.sites), homeless)
-    relieved = packer.relieve(seated, settled(_RELIEF_SETTLE_S))
+    cramped = [name for name, it in lodgers.items() if it.needs_room and name not in homeless]
+    rehoused = packer.rehouse(seated, cramped)
+    relieved = packer.relieve(rehoused, settled(_RELIEF_SETTLE_S).difference(cramped))
     is_heard = all(each.traffic.whole_since <= now - SETTLE_S for each in lodgers.values())
-    is_still = is_heard and relieved == seated and not homeless
-    final = packer.consolidate(relieved, settled(SETTLE_S)) if is_still else relieved
+    is_still = is_heard and relieved == seated and not (homeless or cramped)
+    spared = {name for name, each in lodgers.items() if each.lodging.remedy == "room"}
+    final = packer.consolidate(relieved, settled(SETTLE_S), spared) if is_still else relieved
     places, moved = places_in(final), []
     for each in members:
         old, new, why = each.lodging.place, places.get(each.model.name), each.lodging.why
-        if old and new and old != new:
+        if old and new and old != new and not each.needs_room:
             why = f"On {old.host}, too many requests would have waited for a neighbour."
             why = f"Leaving {old.host} makes the group's GPUs cheaper." if is_still else why
         lodging = structs.replace(each.lodging, place=new, why=why, moved_at=now)
-        moved.append(each if old == new else replace(each, lodging=lodging))
+        usage = replace(each.usage, tally=Tally())
+        moved.append(each if old == new else replace(each, lodging=lodging, usage=usage))
     return moved
 
 

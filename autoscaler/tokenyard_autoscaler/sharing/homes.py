@@ -15,6 +15,7 @@ from tokenyard_autoscaler.observed import Host, ModelObservation, Pool
 from tokenyard_autoscaler.policies.daily import DAY_S
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
 from tokenyard_autoscaler.sharing.appetite import Appetite, doubled_to
+from tokenyard_autoscaler.sharing.misses import REMEDY_S, ROOM, Remedy, Tally
 from tokenyard_autoscaler.sharing.usage import Home, Lodging, Usage, open_requests
 from tokenyard_autoscaler.state import ModelState
 
@@ -38,6 +39,8 @@ class Member:
     """Its group's."""
     serving: Sequence[Place]
     """Where its engine has started."""
+    needs_room: bool = False
+    """This step has found that it must leave its host."""
 
     @property
     def traffic(self) -> TrafficHistory:
@@ -52,7 +55,7 @@ class Member:
 
     def going(self, home: Home, why: str, now: float) -> "Member":
         lodging = structs.replace(self.lodging, home=home, why=why, place=None, moved_at=now)
-        usage = replace(self.usage, busy_since=inf, quiet_since=inf)
+        usage = replace(self.usage, busy_since=inf, quiet_since=inf, tally=Tally())
         return replace(self, lodging=lodging, usage=usage)
 
 
@@ -73,15 +76,28 @@ def member_of(
     ]
     opened, traffic = open_requests(model), state.traffic
     can_serve = bool(serving or model.ready)
+    if _is_disturbed(model, lodging, hosts):
+        usage = replace(usage, disturbed_at=now)
+    if lodging.remedy and now >= lodging.remedy_until:
+        lodging = structs.replace(lodging, remedy=None, remedy_until=0.0)
     if can_serve and traffic.heard:
+        usage = usage.judged(*traffic.just_judged, now)
         usage = usage.after(opened, traffic.just_offered, now)
     is_starting = not can_serve and now - lodging.moved_at < _LONGEST_START_S
     is_called = opened or traffic.just_offered
     if is_called or is_starting or traffic.whole_since == inf or usage.active_at is None:
         usage = replace(usage, active_at=now)
     lodging = usage.noted_in(_with_context(lodging, model, now))
-    appetite = Appetite(model, pools, usage, traffic, lodging.context_tokens, state.saved.speeds)
+    tokens, tolerance = lodging.context_tokens, ROOM if lodging.remedy == "room" else 1.0
+    appetite = Appetite(model, pools, usage, traffic, tokens, state.saved.speeds, tolerance)
     return Member(model, state, usage, lodging, appetite, hosts, serving)
+
+
+def _is_disturbed(model: ModelObservation, lodging: Lodging, hosts: Mapping[str, Host]) -> bool:
+    if lodging.home == "own":
+        return not model.ready
+    host = hosts.get(lodging.place.host) if lodging.place else None
+    return host is None or bool({model.name, *host.guests} - {*host.serving, *host.failing})
 
 
 def _with_context(lodging: Lodging, model: ModelObservation, now: float) -> Lodging:
@@ -139,6 +155,11 @@ def rehomed(member: Member, now: float) -> Member:
     member = replace(member, usage=usage)
     if not scaling.min_replicas and now - (usage.active_at or 0) >= max(scaling.idle_s, 1e-9):
         return member.going("none", f"No request for {scaling.idle_s:g} s.", now)
+    if lodging.remedy != "nothing" and usage.tally.falls_short_of(member.model.targets.attainment):
+        return _remedied(member, host, now)
+    if lodging.remedy == "replicas":
+        why = "It has lately missed its SLO on a shared GPU."
+        return member if lodging.home == "own" else member.going("own", why, now)
     if lodging.home == "host" and now - usage.busy_since >= BUSY_FOR_S:
         why = f"It left its shared GPU, since its requests needed {needed:.0%} of one."
         return member.going("own", why, now)
@@ -146,3 +167,23 @@ def rehomed(member: Member, now: float) -> Member:
         why = f"It has needed under {QUIET:.0%} of a GPU for {QUIET_FOR_S / 60:g} minutes."
         return member.going("host", why, now)
     return member
+
+
+def _remedied(member: Member, host: Host | None, now: float) -> Member:
+    lodging, in_time = member.lodging, member.usage.tally.in_time
+
+    def given(remedy: Remedy) -> Member:
+        return replace(
+            member, lodging=structs.replace(lodging, remedy=remedy, remedy_until=now + REMEDY_S)
+        )
+
+    member = replace(member, usage=replace(member.usage, tally=Tally()))
+    if host is None:
+        # Replicas that it has for its load miss for other reasons, such as a slow scale-up.
+        return given("nothing") if lodging.remedy == "replicas" else member
+    why = f"On {host.name}, only {in_time:.0%} of its requests met its SLO."
+    if lodging.remedy or len(host.guests) == 1:
+        return given("replicas").going("own", why, now)
+    lodging = structs.replace(lodging, why=why)
+    appetite = replace(member.appetite, tolerance=ROOM)
+    return replace(given("room"), appetite=appetite, needs_room=True)

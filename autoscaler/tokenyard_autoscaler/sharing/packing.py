@@ -6,12 +6,13 @@ A move costs an engine's start, so guests stay where they are unless one of thes
    else a new host in the pool that does most for its price. Where no new host can be had, any
    with the memory will do.
 2. A host is over `CROWDED`. Those whose leaving helps most move out, if they have somewhere to go.
+   So does a guest that has been seen to miss its SLO.
 3. A host's guests, or two hosts', could all live under `ROOMY` for less.
 
 The gap between the two bounds is what keeps steady load from causing moves.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, pairwise
@@ -78,6 +79,14 @@ class Packer:
                 layout = self._joined(*_with_new_host(layout, pool), name)
         return layout
 
+    def rehouse(self, layout: Layout, names: Collection[str]) -> Layout:
+        """Each leaves its host, if it has somewhere to go."""
+        for name in names:
+            host = next(host for host, each in layout.items() if name in each.guests)
+            moved, left = self._seat_well({**layout, host: layout[host].without(name)}, [name])
+            layout = layout if left else moved
+        return layout
+
     def relieve(self, layout: Layout, movable: Collection[str]) -> Layout:
         for host in list(layout):
             trial, moving = layout[host], []
@@ -90,7 +99,13 @@ class Packer:
             layout = {**moved, host: layout[host].without(*(n for n in moving if n not in left))}
         return layout
 
-    def consolidate(self, layout: Layout, movable: Collection[str]) -> Layout:
+    def consolidate(self, layout: Layout, movable: Set[str], spared: Set[str]) -> Layout:
+        """The hosts of the `spared` stay as they are, since predictions have failed for those."""
+        movable = movable - spared
+        layout = {
+            host: each if spared.isdisjoint(each.guests) else replace(each, takes_guests=False)
+            for host, each in layout.items()
+        }
         able = [n for n, it in layout.items() if it.guests and set(it.guests).issubset(movable)]
         able.sort(key=lambda host: sum(it.memory_share for it in layout[host].guests.values()))
         pairs = pairwise(able) if len(self.sites) > 1 else ()

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, structs
 
 from tokenyard_autoscaler.decision import Place
 from tokenyard_autoscaler.observed import ModelObservation
+from tokenyard_autoscaler.sharing.misses import Remedy, Tally
 from tokenyard_autoscaler.solver.stuck import FailedStart
 
 _LONG_S, _SHORT_S = 3600.0, 120.0
@@ -17,6 +18,7 @@ _LASTING = 0.9
 _FIRST_PRESENCE, _FIRST_WEIGHT_S = 0.01, 300.0
 _INHERITED_WEIGHT_S = 1800.0
 _LONGEST_SAMPLE_S = 15.0
+_AFTERMATH_S = 60.0
 _WORTH_SAVING = 1.5
 
 Home = Literal["host", "own", "none"]
@@ -37,6 +39,8 @@ class Lodging(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """When it last needed nearly so much, in days."""
     failed_start: FailedStart | None = None
     """Of the hosts that it has been given. It is kept here, since they come and go."""
+    remedy: Remedy | None = None
+    remedy_until: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,9 @@ class Usage:
     quiet_since: float = inf
     closed_until: Mapping[str, float] = field(default_factory=dict)
     """For pools in which a host could not be had."""
+    tally: Tally = field(default_factory=Tally)
+    disturbed_at: float = -inf
+    """When it was last moving, or an engine was starting beside it."""
 
     @classmethod
     def inherited(cls, saved: Lodging | None) -> "Usage":
@@ -69,8 +76,7 @@ class Usage:
         return max(self.long_presence, self.short_presence * is_lasting)
 
     def after(self, open_requests: int, arrivals: float, now: float) -> "Usage":
-        elapsed_s = 0.0 if self.sampled_at is None else now - self.sampled_at
-        elapsed_s = min(max(elapsed_s, 0.0), _LONGEST_SAMPLE_S)
+        elapsed_s = self._elapsed_s(now)
         watched_s = self.watched_s * exp(-elapsed_s / _LONG_S) + elapsed_s
         long, short = elapsed_s / watched_s, 1 - exp(-elapsed_s / _SHORT_S)
         is_present = open_requests > 0
@@ -84,6 +90,16 @@ class Usage:
             + short * is_present * (open_requests - self.open_when_present),
             sampled_at=now,
         )
+
+    def judged(self, met: float, missed: float, now: float) -> "Usage":
+        """Call it before `after`. A move's own misses must not cause the next."""
+        if now - self.disturbed_at < _AFTERMATH_S:
+            return self
+        return replace(self, tally=self.tally.after(met, missed, self._elapsed_s(now)))
+
+    def _elapsed_s(self, now: float) -> float:
+        elapsed_s = 0.0 if self.sampled_at is None else now - self.sampled_at
+        return min(max(elapsed_s, 0.0), _LONGEST_SAMPLE_S)
 
     def noted_in(self, saved: Lodging) -> Lodging:
         """Left as it was unless it has really moved, since each change is a write."""
