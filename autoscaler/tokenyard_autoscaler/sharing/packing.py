@@ -99,9 +99,11 @@ class Packer:
             layout = {**moved, host: layout[host].without(*(n for n in moving if n not in left))}
         return layout
 
-    def consolidate(self, layout: Layout, movable: Set[str], spared: Set[str]) -> Layout:
+    def consolidate(
+        self, layout: Layout, movable: Collection[str], spared: Set[str] = frozenset()
+    ) -> Layout:
         """The hosts of the `spared` stay as they are, since predictions have failed for those."""
-        movable = movable - spared
+        movable = set(movable) - spared
         layout = {
             host: each if spared.isdisjoint(each.guests) else replace(each, takes_guests=False)
             for host, each in layout.items()

@@ -252,7 +252,7 @@ class HostPlanner:
         if self._workloads[model].name in self._known_on(host):
             places = [it for it in decision.places if it.host == host.controller.host.name]
             if host.state is None and not places and (successors or decision.replicas):
-                # It is moving, and until the supervisor answers `step` cannot know that this serves.
+                # It is moving, and without the supervisor `step` cannot know that this serves.
                 return not (has_successor or any(pod.is_ready for pod in pods))
             return any(it.is_leaving or not has_successor for it in places)
         # An edit has taken the Model out of this host's group, or the host's pool is gone.
