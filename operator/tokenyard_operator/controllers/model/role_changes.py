@@ -1,7 +1,7 @@
 """What must change so that one role of a Model runs as the autoscaler has decided. Pure."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tokenyard_autoscaler import Decision
@@ -74,20 +74,7 @@ def converge(
     pace: imposed.Pace,
 ) -> RoleChanges:
     spec = runnable.model.spec
-    steps = PendingChanges()
-    if runnable.missing_pools:
-        steps.findings.append(no_such_pool(runnable.missing_pools))
-    if runnable.missing_cache:
-        message = f"{runnable.missing_cache} Meanwhile it runs without the cache."
-        steps.findings.append(Diagnosis(ReadyReason.NO_SUCH_CACHE, message))
-    # Where nodes are what is short, the Pending pod says so in the scheduler's words.
-    if decision.shortfall and decision.explanation.limit in ("maxGPUs", "powerBudget"):
-        message = f"{contention.yielding(decision.contention)} {decision.shortfall}".strip()
-        steps.findings.append(Diagnosis(ReadyReason.GPU_LIMIT, message))
-    if decision.contention.awaits:
-        steps.findings.append(
-            Diagnosis(ReadyReason.STARTING, contention.waiting(decision.contention))
-        )
+    steps = PendingChanges(findings=list(_obstacles(runnable, decision)))
     decided = {runnable.offerings[name]: count for name, count in decision.replicas.items()}
     assignments = assign(workload, list(decided))
     must_wait = pace.behind or pace.download
@@ -139,15 +126,6 @@ def converge(
         message = f"{up_to_date} of {wanted_replicas} replicas are ready. {finding.message}"
         finding = replace(finding, reason=ReadyReason.SCALING, message=message)
 
-    def still_serves(pool: str, pods: Sequence[Pod]) -> bool:
-        """Of a pool that the Model has left."""
-        # A pool that is gone was probably renamed, and its pods hold the very GPUs that the new
-        # ones wait for.
-        is_in_the_way = pool not in context.pools and any(
-            rollout.waits_for_room(new, pods, context.now) for new in steps.starting
-        )
-        return any(pod.is_ready for pod in pods) and not is_in_the_way
-
     formers = unassigned(workload, assignments)
     for pool, former in formers.items():
         # The autoscaler keeps an offering that it could buy for as long as that is needed.
@@ -165,7 +143,11 @@ def converge(
             )
             _retire(steps, former, new, context.now)
         else:
-            steps.delete += [it for it, pods in controllers(former) if not still_serves(pool, pods)]
+            steps.delete += [
+                removal
+                for removal, pods in controllers(former)
+                if not _still_serves(pool, pods, steps.starting, context)
+            ]
     is_needed = pace.is_imposed and not (last or up_to_date) and (decided or decision.shortfall)
     is_out_of_power = decision.explanation.limit == "powerBudget" and decision.contention.yields_to
     lost = formers if is_out_of_power else decision.contention.vacates
@@ -193,6 +175,33 @@ def converge(
         is_settled=is_settled,
         is_waiting=is_waiting and len(assignments) <= 1,
     )
+
+
+def _obstacles(runnable: RunnableRole[Object], decision: Decision) -> Iterator[Diagnosis]:
+    """What is known to be in the way before any pod is looked at."""
+    if runnable.missing_pools:
+        yield no_such_pool(runnable.missing_pools)
+    if runnable.missing_cache:
+        message = f"{runnable.missing_cache} Meanwhile it runs without the cache."
+        yield Diagnosis(ReadyReason.NO_SUCH_CACHE, message)
+    # Where nodes are what is short, the Pending pod says so in the scheduler's words.
+    if decision.shortfall and decision.explanation.limit in ("maxGPUs", "powerBudget"):
+        message = f"{contention.yielding(decision.contention)} {decision.shortfall}".strip()
+        yield Diagnosis(ReadyReason.GPU_LIMIT, message)
+    if decision.contention.awaits:
+        yield Diagnosis(ReadyReason.STARTING, contention.waiting(decision.contention))
+
+
+def _still_serves(
+    pool: str, pods: Sequence[Pod], starting: Sequence[Pod], context: PlanContext
+) -> bool:
+    """Of a pool that the Model has left."""
+    # A pool that is gone was probably renamed, and its pods hold the very GPUs that the new
+    # ones wait for.
+    is_in_the_way = pool not in context.pools and any(
+        rollout.waits_for_room(new, pods, context.now) for new in starting
+    )
+    return any(pod.is_ready for pod in pods) and not is_in_the_way
 
 
 def _why_unready(pod: Pod, runnable: RunnableRole[Object], context: PlanContext) -> Diagnosis:
