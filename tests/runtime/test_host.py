@@ -1,6 +1,7 @@
 """A host's supervisor, with engines that are processes behind the real sleep gate."""
 
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -109,13 +110,26 @@ def test_a_crash_or_a_hang_restarts_one_engine_and_leaves_its_neighbour_serving(
     assert host.ask("b").json() == neighbour
 
 
+def pauses_s(host, failure):
+    return [
+        float(it) for it in re.findall(rf"{failure}. It may start again in (\S+)", host.output())
+    ]
+
+
+def test_a_start_that_fails_slowly_leaves_the_gpu_to_its_neighbours_for_as_long(host):
+    host.configure(endpoint("slow", command=["sh", "-c", "sleep 1.6; exit 3"]))
+    host.wait_until(lambda: pauses_s(host, "status 3"), "it to fail")
+    assert pauses_s(host, "status 3")[0] >= 1.6
+
+
 def test_an_engine_that_cannot_start_says_why_and_is_tried_ever_less_often(host):
     host.configure(
         endpoint("loud", 0.2, command=["sh", "-c", "echo ValueError: no such dtype; exit 3"]),
         endpoint("absent", 0.2, command=["/no/such/engine"]),
         endpoint("secretless", 0.2, environment_files={"TOKEN": "/no/such/file"}),
     )
-    host.wait_until(lambda: "status 3. It may start again in 2 s" in host.output(), "a retry")
+    host.wait_until(lambda: len(pauses_s(host, "status 3")) >= 2, "a retry")
+    assert pauses_s(host, "status 3")[1] >= 2
 
     loud, absent, secretless = map(host.state().endpoints.get, ("loud", "absent", "secretless"))
     assert (loud.has_served, loud.log_tail) == (False, "ValueError: no such dtype")

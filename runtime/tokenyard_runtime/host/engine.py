@@ -22,6 +22,8 @@ from tokenyard_runtime.host.process import Process, StartError, start_engine
 
 _HOLDS_MEMORY = ("starting", "awake", "draining", "waking")
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 300.0
+_LONGEST_PAUSE_IN_STARTS = 30
+"""A start that fails has kept neighbours from the GPU for nothing, so it sets the pause's unit."""
 _STEADY_S = 600.0
 """An engine that ran this long is not in a loop of crashes."""
 _START_LIMIT_S, _WAKE_LIMIT_S, _SLEEP_LIMIT_S = 3600.0, 300.0, 1800.0
@@ -142,11 +144,12 @@ class Engine:
         finally:
             for each in tasks:
                 each.cancel()
+        wasted_s = time.monotonic() - began if self.state == "starting" else 0.0
         await self._finish(process, is_graceful=fault is None)
         if fault is None:
             return self._enter("cold")
         self.log_tail = "\n".join(process.tail)[-_TAIL_CHARACTERS:]
-        return self._fail(f"its engine {fault}", began)
+        return self._fail(f"its engine {fault}", began, wasted_s)
 
     async def _finish(self, process: Process, *, is_graceful: bool) -> None:
         self._is_let_go = True
@@ -160,10 +163,12 @@ class Engine:
                     await process.wait()
         await process.kill()
 
-    def _fail(self, failure: str, began: float) -> None:
+    def _fail(self, failure: str, began: float, wasted_s: float = 0.0) -> None:
         now = time.monotonic()
         self.failures = 1 if self.has_served and now - began > _STEADY_S else self.failures + 1
-        pause_s = min(FIRST_PAUSE_S * 2.0 ** min(self.failures - 1, 20), LONGEST_PAUSE_S)
+        unit_s = max(FIRST_PAUSE_S, round(min(wasted_s, LONGEST_PAUSE_S)))
+        longest_s = max(LONGEST_PAUSE_S, _LONGEST_PAUSE_IN_STARTS * unit_s)
+        pause_s = min(unit_s * 2.0 ** min(self.failures - 1, 20), longest_s)
         self.failure, self.retry_at = failure, now + pause_s
         log.warning("%s: %s. It may start again in %g s", self.endpoint.name, failure, pause_s)
         self._enter("failed")
