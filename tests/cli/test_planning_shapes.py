@@ -203,6 +203,8 @@ QUIET = ["--rate", 0.01, "--prompt-tokens", 500, "--output-tokens", 30, "--reque
 
 def test_the_plan_says_which_models_should_share_and_what_that_saves(manifests):
     others = {"busy": (LLAMA_8B, {}), "big": (LLAMA_70B, {}), "pinned": (LLAMA_8B, {"replicas": 1})}
+    never_root = {"podTemplate": {"spec": {"securityContext": {"runAsNonRoot": True}}}}
+    others |= dict.fromkeys(["refused", "refused-too"], (LLAMA_8B, never_root))
     path = manifests({"h100": H100}, a=(LLAMA_8B, {}), b=(LLAMA_8B, {}), **others)
     status, answer = plan(path, *QUIET, "--rate-of", "busy=200")
     [host] = answer["sharing"]

@@ -13,7 +13,9 @@ from tokenyard_core.specs.model_rules import MODEL_RULES
 from tokenyard_lab.planning.fleets import Question
 from tokenyard_lab.planning.sharing import PlannedHost, hosts_for
 from tokenyard_lab.report.tables import Table
+from tokenyard_operator.render import host_endpoint
 from tokenyard_operator.render.host_pod import group_key
+from tokenyard_operator.render.overrides import RenderError
 
 _ANY_GROUP = GPUSharing(group="shared")
 
@@ -24,8 +26,13 @@ def sharing_for(subject: Subject, pools: Sequence[GPUPool]) -> Sharing | None:
     spec = spec.model_copy(update={"gpu_sharing": spec.gpu_sharing or _ANY_GROUP})
     if not all(rule.holds(spec) for rule in MODEL_RULES):
         return None
-    group = group_key(subject.model.model_copy(update={"spec": spec}))
-    return sharing_of(group, spec, subject.facts, pools)
+    model = subject.model.model_copy(update={"spec": spec})
+    if not subject.model.spec.gpu_sharing:
+        try:
+            host_endpoint.check(model)
+        except RenderError:
+            return None
+    return sharing_of(group_key(model), spec, subject.facts, pools)
 
 
 @dataclass(frozen=True, slots=True)
