@@ -2,8 +2,8 @@
 
     python -m benchmarks.tenancy.next_turns
 
-A next turn is a request of a session that has been served. A refusal of one is *undercut* if a new
-session was let in, at any gateway, from half a second before it until its client tries again.
+A next turn follows the latest request of its session that was let in. Its refusal is *undercut* if
+a new session was let in, at any gateway, from half a second before it until its client tries again.
 """
 
 from bisect import bisect_left
@@ -35,17 +35,22 @@ class Refusals:
 
 
 def refusals(trace: Trace, history: History) -> Refusals:
-    served: set[str | None] = set()
+    latest_served: dict[str | None, int] = {}
     counts, let_in_at, refused_at = Refusals(), [], []
     for at_s, number, is_placed in history.decided:
         session = trace.requests[number].session
-        if session in served:
-            refused_at += [] if is_placed else [at_s]
-        elif is_placed:
-            served.add(session)
+        latest = latest_served.get(session)
+        if latest is None and is_placed:
+            latest_served[session] = number
             let_in_at.append(at_s)
-        else:
+        elif latest is None:
             counts.new_sessions += 1
+        elif number < latest:
+            continue  # A trace that waits for no answers retries turns that have been overtaken.
+        elif is_placed:
+            latest_served[session] = number
+        else:
+            refused_at.append(at_s)
     counts.next_turns, counts.sessions_let_in = len(refused_at), len(let_in_at)
     counts.undercut = sum(
         bisect_left(let_in_at, at_s - _BEFORE_S) < bisect_left(let_in_at, at_s + _RETRY_AFTER_S)

@@ -98,6 +98,7 @@ class Simulation:
         self._next_turns = trace.next_turns()
         self._follow_ups = {turn.number for turn in self._next_turns.values()}
         self._outcomes: dict[int, Outcome] = {}
+        self._answers_by_session: Counter[str | None] = Counter()
         self._decided: list[tuple[float, int, bool]] = []
         self._held: set[int] = set()
         self._found_slow_at_s: dict[str, float] = {}
@@ -180,6 +181,7 @@ class Simulation:
     def _as_seen(self, number: int) -> RoutingRequest:
         request = as_seen_by_gateway(self._trace.requests[number], self._trace.block_tokens)
         request.is_retry = self._retries[number] > 0
+        request.earlier_answers = self._answers_by_session[request.session]
         request.share = self._scenario.shares[number] if self._scenario.shares else None
         if adapters := self._scenario.adapters:
             salt = hash_salt(adapters.names[number])
@@ -290,6 +292,8 @@ class Simulation:
             if outcome.ttft_s is not None and outcome.total_s is not None:
                 outcome.ttft_s, outcome.total_s = outcome.ttft_s + lost_s, outcome.total_s + lost_s
         self._outcomes[number] = outcome
+        if outcome.status == "ok" and (session := self._trace.requests[number].session):
+            self._answers_by_session[session] += 1
         if self._on_outcome:
             self._on_outcome(outcome)
         if turn := self._next_turns.get(number):

@@ -8,10 +8,13 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.tenancy.next_turns import TARGETS, refusals
 from tests.support.routers import GPU, prompt, router_for, teach
 from tokenyard_gateway.routing.queues.lines import Waiting
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import Share, Usage
+from tokenyard_lab import traces
+from tokenyard_lab.simulator import Scenario, parse_fleet, simulate
 
 TICK_S = 0.05
 TURN_TOKENS = 6000
@@ -107,3 +110,11 @@ def test_a_tenant_of_next_turns_takes_no_room_from_one_of_new_sessions(gateways)
     counts = Counter((whose, placed) for _, whose, _, placed in decided)
     assert any(is_turn and not placed for _, _, is_turn, placed in decided)
     assert counts[single, False] <= 0.05 * counts[single, True]
+
+
+def test_chats_that_open_with_a_short_question_are_not_undercut_either():
+    trace = traces.load("chat", 2000, 0).at_rate(16)
+    history = simulate(trace, Scenario(parse_fleet("1xH100"), TARGETS, gateways=3))
+    counts = refusals(trace, history)
+    assert counts.next_turns > 20
+    assert counts.undercut == 0

@@ -94,3 +94,36 @@ def test_tools_count_as_cached_with_the_text_that_follows_them():
 
     assert 0.95 < cached_share(60_000) < 1
     assert cached_share(60_001) == 0
+
+
+def moving_a_reminder(said):
+    *earlier, last = said
+    return [*earlier, last | {"content": last["content"] + "Remember the rules. " * 80}]
+
+
+def dropping_old_results(said):
+    return [
+        it | {"content": "cleared"} if 1 < at < len(said) - 1 else it for at, it in enumerate(said)
+    ]
+
+
+def stating_the_time(said):
+    system, *rest = said
+    return [system | {"content": f"{system['content']} It is 12:{len(said)}."}, *rest]
+
+
+@pytest.mark.parametrize("rewrite", [moving_a_reminder, dropping_old_results, stating_the_time])
+def test_turns_are_known_though_their_client_rewrites_the_conversation(rewrite):
+    send = sender()
+
+    def is_follow_up(task, calls):
+        said = [{"role": "system", "content": "Be careful. " * 2000}]
+        said.append({"role": "user", "content": task})
+        for call in range(calls):
+            result = f"{task[:6]} {call} " * 900
+            said += [{"role": "assistant", "content": "Hm."}, {"role": "user", "content": result}]
+        route = read(CHAT, {"messages": rewrite(said)}).route
+        return send(route.blocks, route.text_bytes, route.earlier_answers)
+
+    for task in "a long task " * 500, "fix a", "fix b":
+        assert [is_follow_up(task, calls) for calls in range(4)] == [False, True, True, True], task

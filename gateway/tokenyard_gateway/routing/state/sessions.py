@@ -1,8 +1,9 @@
 """Tells a session's next turn from a new session.
 
 A turn is known by its prompt, which repeats an earlier one nearly to its end. So no client has to
-name its sessions, and one is still known after the caches have lost it. A short task after a
-shared prompt has no block of its own, so its second turn is known by holding more answers.
+name its sessions, and one is still known after the caches have lost it. But a short task after a
+shared prompt has no block of its own, and agents rewrite their history. So a turn is also known by
+holding more of the model's answers than some earlier prompt that opened alike.
 """
 
 from collections import OrderedDict
@@ -29,11 +30,13 @@ class Sessions:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
         self._last_turns: OrderedDict[int, _LastTurn] = OrderedDict()
-        self._openings: OrderedDict[int, int] = OrderedDict()
-        """By the last block of first turns that had none of their own: the answers they held."""
+        self._fewest_answers: OrderedDict[int, int] = OrderedDict()
+        """By a prompt's first block. Those of a first turn are its application's examples."""
 
     def is_follow_up(self, blocks: Sequence[int], text_bytes: int, answers: int = 0) -> bool:
-        return self._followed(blocks, text_bytes) is not None or self._is_second(blocks, answers)
+        return (
+            self._has_own_answer(blocks, answers) or self._followed(blocks, text_bytes) is not None
+        )
 
     def note(self, blocks: Sequence[int], text_bytes: int, answers: int = 0) -> None:
         """A prompt has been sent to a replica, and is not in the index yet."""
@@ -46,17 +49,17 @@ class Sessions:
             # Only its own text will do: every question after a popular prompt repeats that.
             ends = [block for block in ends if block not in self._index.holders]
         if ends:
-            is_follow_up = followed is not None or self._is_second(blocks, answers)
+            is_follow_up = followed is not None or self._has_own_answer(blocks, answers)
             self._last_turns[ends[0]] = _LastTurn(text_bytes, is_follow_up)
-        elif blocks:
-            self._openings[blocks[-1]] = min(answers, self._openings.pop(blocks[-1], answers))
-        for known in self._last_turns, self._openings:
+        if blocks:
+            fewest = self._fewest_answers
+            fewest[blocks[0]] = min(answers, fewest.pop(blocks[0], answers))
+        for known in self._last_turns, self._fewest_answers:
             if len(known) > MAX_SESSIONS:
                 known.popitem(last=False)
 
-    def _is_second(self, blocks: Sequence[int], answers: int) -> bool:
-        openings = self._openings
-        return answers > 0 and any(answers > openings[end] for end in openings.keys() & blocks)
+    def _has_own_answer(self, blocks: Sequence[int], answers: int) -> bool:
+        return bool(blocks) and answers > self._fewest_answers.get(blocks[0], answers)
 
     def _followed(self, blocks: Sequence[int], text_bytes: int) -> int | None:
         """The key of its session's latest turn. A retry is whatever its first try was."""
