@@ -218,8 +218,8 @@ spec:
                 default: {}
               servedName:
                 type: string
-                description: What clients send as `model`. Unset, it is the Model's name. Of two Models
-                  that claim one name, the older keeps it.
+                description: What clients send as `model`. Unset, it is the Model's name. Names are cluster-wide,
+                  and whoever serves one keeps it.
                 maxLength: 253
                 pattern: ^(?:[A-Za-z0-9][A-Za-z0-9._:/@+-]*)$
               engine:
@@ -419,8 +419,8 @@ spec:
                   rule: '!has(self.backend) || self.nodes > 1'
               quantization:
                 type: string
-                description: Narrows 16-bit weights as they are loaded. Pools that cannot compute in `fp8`
-                  are left out, so that every replica gives the same answers.
+                description: '`fp8` halves 16-bit weights as they are loaded. Pools that cannot compute
+                  in it are left out, so that every replica gives the same answers.'
                 enum:
                 - none
                 - fp8
@@ -449,8 +449,7 @@ spec:
                     - random
                   kvEvents:
                     description: Has engines publish what their caches hold, for the gateway to route
-                      by. Not for llama.cpp. The events carry prompts' token ids, on ports that ask for
-                      no key.
+                      by. vLLM only. The events carry prompts' token ids, on ports that ask for no key.
                     type: boolean
                     default: false
                 default:

@@ -16,12 +16,13 @@ imagePullSecrets: []
 # Listen on IPv6, as a cluster must whose pods' first address is IPv6. Applies to engines too.
 ipv6: false
 
-# Read models' config.json from the Hugging Face Hub, to estimate where they fit and how fast they run.
-# Turn it off where the hub cannot be reached.
+# The operator reads models' sizes from the Hugging Face Hub. Turn it off where the Hub cannot be
+# reached, and a Job in each Model's namespace reads them instead.
 hubLookup: true
 
 crds:
   # They are upgraded with the release, and kept when it is uninstalled.
+  # If false, apply crds/ yourself.
   install: true
 
 engineRootKey:
@@ -88,7 +89,8 @@ gateway:
     type: ClusterIP
     port: 80
     annotations: {}
-  # Empty strings leave the gateway's own defaults. A Model's policy and targets come first.
+  # Empty strings leave the gateway's own defaults, which docs/cli.md gives. Write sizes as 8MiB and
+  # times as 30s. A Model's policy and targets come first, and only its own targets steer scaling.
   policy: ""
   slo: {ttft: "", tpot: ""}
   maxBodySize: ""
@@ -128,7 +130,7 @@ ingress:
   className: ""
   # A Secret with the host's certificate. Empty: plain HTTP.
   tlsSecret: ""
-  # Streams need long timeouts and no buffering, and long prompts large bodies: see docs/install.md.
+  # Streams need long timeouts and no buffering, and long prompts large bodies: see docs/production.md.
   annotations: {}
 
 httpRoute:

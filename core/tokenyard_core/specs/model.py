@@ -121,7 +121,7 @@ class Routing(Spec):
     policy: Policy | None = None
     """How a replica is chosen for a request. Unset, the gateway's own `--policy` applies."""
     kv_events: bool = False
-    """Has engines publish what their caches hold, for the gateway to route by. Not for llama.cpp.
+    """Has engines publish what their caches hold, for the gateway to route by. vLLM only.
     The events carry prompts' token ids, on ports that ask for no key."""
 
 
@@ -143,8 +143,8 @@ class ModelSpec(Replicated):
     storage: Storage = Storage()
     """Where downloads are kept."""
     served_name: ServedName | None = None
-    """What clients send as `model`. Unset, it is the Model's name. Of two Models that claim one
-    name, the older keeps it."""
+    """What clients send as `model`. Unset, it is the Model's name. Names are cluster-wide, and
+    whoever serves one keeps it."""
     engine: EngineSpec = EngineSpec()
     """The inference server, and additions to its command."""
     slo: SLO = SLO()
@@ -153,7 +153,7 @@ class ModelSpec(Replicated):
     """How one replica spreads over GPUs. It takes `tensor` times `pipeline` times `data` GPUs.
     Unset, tokenyard chooses for each pool."""
     quantization: Literal["none", "fp8"] | None = None
-    """Narrows 16-bit weights as they are loaded. Pools that cannot compute in `fp8` are left out,
+    """`fp8` halves 16-bit weights as they are loaded. Pools that cannot compute in it are left out,
     so that every replica gives the same answers."""
     context_length: int | None = Field(default=None, ge=1, le=100_000_000)
     """The tokens of prompt and answer that every replica serves. Unset, each serves as many as it

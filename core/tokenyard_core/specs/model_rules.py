@@ -7,14 +7,12 @@ from tokenyard_core.engines import ENGINES, Feature
 from tokenyard_core.engines.flags import flag_name
 from tokenyard_core.specs.schema import Rule
 
-ENGINE_LACKS = "this engine lacks"
-
 
 def _needs(feature: Feature, field: str, cel: str, is_asked: Callable[[Any], object]) -> Rule:
     able = [name for name, engine in ENGINES.items() if feature in engine.features]
     return Rule(
         field,
-        f"{ENGINE_LACKS} {feature.value}; change {field}, or set engine.name to "
+        f"this engine lacks {feature.value}; change {field}, or set engine.name to "
         + " or ".join(able),
         f"!({cel}) || self.engine.name in {able}",
         lambda spec: not is_asked(spec) or spec.engine.name in able,

@@ -122,7 +122,8 @@ class GPUPoolSpec(Spec):
         ]
         | None
     ) = None
-    """The GPU type, such as `H100`. It gives the router its first estimate of the pool's speed."""
+    """The GPU type, such as `H100`. It says which models fit, and about how fast they run. Unset,
+    it is read from the pool's nodes."""
     node_selector: NodeSelector = Field(default={})
     """The labels of the pool's nodes."""
     tolerations: list[Toleration] = Field(default=[], max_length=32)

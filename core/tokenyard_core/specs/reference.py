@@ -1,19 +1,22 @@
-"""`docs/resources.md`: fields and rules from the CRDs, and engines from their dialects."""
+"""`docs/resources.md`: fields from the CRDs, and engines from their dialects."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
+from tokenyard_core.durations import DURATION_PATTERN
 from tokenyard_core.engines import ENGINES, Engine, Feature, Launch
+from tokenyard_core.quantities import QUANTITY_PATTERN
 from tokenyard_core.sources import PathSource
 from tokenyard_core.specs.crds import Schema, custom_resource_definitions
-from tokenyard_core.specs.model_rules import ENGINE_LACKS
 
 _OPENING = """\
 <!-- Generated from the specs by: python -m tokenyard_core.specs -->
 # Resources
 
 Every kind has `apiVersion: tokenyard.dev/v1alpha1`. A name has up to 63 lower-case letters,
-digits, `-` and `.`. Unknown fields are refused. [examples/](../examples) has whole manifests.
+digits, `-` and `.`. A duration is written as `50ms` or `1m30s`, and a size as `512Mi` or `1.5Gi`.
+Unknown fields are refused, and so are [features that do not combine](combinations.md).
+[examples/](../examples) has whole manifests.
 
 ## Checking manifests
 
@@ -24,8 +27,7 @@ model.yaml:6: spec.slo.tttf: unknown field; did you mean ttft?
 
 `-f` takes YAML or JSON files, folders of them, or `-` for standard input, and may be repeated.
 Lists and `kubectl get -o yaml` output are read, and other projects' kinds are skipped with a note.
-The checks are the API server's, and the exit status is 1 if one fails. Rules across fields are
-checked once those fields are valid. `--json` prints an array of the resources, defaults filled in.
+It makes all of the API server's checks, and exits with 1 if one fails.
 A file may hold 4 MiB, and 250,000 values nested 64 deep once its aliases are expanded.
 """
 
@@ -38,13 +40,13 @@ Wherever `status` has `conditions`, each has these fields.
 _ENGINES = """\
 ## Engines
 
-A flag in `engine.args` replaces the default of the same name. vLLM and SGLang also get the parsers
-for tool calls and reasoning that [the model's own files](pods.md#the-engines-command) call for.
-The simulated engine never reads `source`, and `parallelism`
-changes only how many GPUs it counts for.
+These are the defaults, to which [the model's own files](pods.md#the-engines-command) add.
+The simulated engine never reads `source`, and its `parallelism` changes only how many GPUs it
+counts for.
 """
 
 _FEATURES = "A Model that asks for what its engine lacks is refused.\n"
+_NAMED_PATTERNS = {DURATION_PATTERN: "duration", f"^(?:{QUANTITY_PATTERN})$": "size"}
 
 
 def reference_page() -> str:
@@ -66,8 +68,6 @@ def reference_page() -> str:
                 ),
             ),
         ]
-        if rules := _rules({"": spec, **fields}):
-            sections.append(_table(["field", "refused with"], rules))
         if status := schema["properties"].get("status"):
             meanings = {path: it["description"] for path, it in _fields(status, top=status)}
             for path in [path for path in meanings if path.startswith("conditions[]")]:
@@ -81,13 +81,15 @@ def reference_page() -> str:
 
 def _fields(schema: Schema, top: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
     """An object that only repeats fields of `top`, as a prefill role does, just names them."""
-    for name, field in schema.get("properties", {}).items():
-        own = field | {"is_required": name in schema.get("required", ())}
+    required = schema.get("required", ())
+    fields = sorted(schema.get("properties", {}).items(), key=lambda it: it[0] not in required)
+    for name, field in fields:
+        own = field | {"is_required": name in required}
         inner = field.get("properties", {})
         if inner and all(top["properties"].get(key) == it for key, it in inner.items()):
             names = ", ".join(f"`{key}`" for key in inner)
             meaning = f"{field['description']} Its fields are as above: {names}."
-            yield prefix + name, own | {"description": meaning, "x-kubernetes-validations": []}
+            yield prefix + name, own | {"description": meaning}
             continue
         yield prefix + name, own
         yield from _fields(field, top, f"{prefix}{name}.")
@@ -99,21 +101,11 @@ def _meanings_table(meanings: dict[str, str]) -> str:
     return _table(["field of `status`", "meaning"], rows)
 
 
-def _rules(fields: dict[str, Schema]) -> list[list[str]]:
-    """A row for each message. What engines lack has a table of its own."""
-    refused: dict[str, list[str]] = {}
-    for path, field in fields.items():
-        owner, schema = (f"{path}[]", field["items"]) if "items" in field else (path, field)
-        for rule in schema.get("x-kubernetes-validations", ()):
-            if not rule["message"].startswith(ENGINE_LACKS):
-                name = (owner + rule.get("fieldPath", "")).lstrip(".")
-                refused.setdefault(rule["message"], []).append(f"`{name}`")
-    return [[", ".join(names), message] for message, names in refused.items()]
-
-
 def _type(field: Schema) -> str:
     if "enum" in field:
         return ", ".join(f"`{value}`" for value in field["enum"])
+    if named := _NAMED_PATTERNS.get(field.get("pattern", "")):
+        return named
     if "maxItems" in field:
         return f"list of up to {field['maxItems']}"
     if "maxProperties" in field:

@@ -54,8 +54,8 @@ spec:
             properties:
               accelerator:
                 type: string
-                description: The GPU type, such as `H100`. It gives the router its first estimate of the
-                  pool's speed.
+                description: The GPU type, such as `H100`. It says which models fit, and about how fast
+                  they run. Unset, it is read from the pool's nodes.
                 maxLength: 63
                 pattern: ^(?:[A-Za-z0-9][A-Za-z0-9 ._-]*)$
               nodeSelector:
