@@ -11,9 +11,8 @@ from tokenyard_core.specs.schema import Name, Rule, Spec, unique
 
 class Replicated(Spec):
     pools: Annotated[list[Name], Field(max_length=32), unique()] = Field(default=[])
-    """The GPUPools that the Model may use; the cheapest with room fills first. Unset, it may use
-    any that its weights fit, and with no GPUPool at all, any node that offers
-    `nvidia.com/gpu`."""
+    """The GPUPools that the Model may use. Unset, it may use any that its weights fit, and with
+    no GPUPool at all, any node that offers `nvidia.com/gpu`."""
     replicas: int | None = Field(default=None, ge=0, le=1000)
     """A fixed number of engine servers. Setting it, as `kubectl scale` does, selects the `fixed`
     policy until it is removed. Unset, `scaling` decides."""

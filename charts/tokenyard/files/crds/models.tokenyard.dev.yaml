@@ -78,9 +78,8 @@ spec:
             description: What to serve, and how well.
             properties:
               pools:
-                description: The GPUPools that the Model may use; the cheapest with room fills first.
-                  Unset, it may use any that its weights fit, and with no GPUPool at all, any node that
-                  offers `nvidia.com/gpu`.
+                description: The GPUPools that the Model may use. Unset, it may use any that its weights
+                  fit, and with no GPUPool at all, any node that offers `nvidia.com/gpu`.
                 type: array
                 items:
                   type: string
@@ -486,9 +485,8 @@ spec:
                       for decode.
                     properties:
                       pools:
-                        description: The GPUPools that the Model may use; the cheapest with room fills
-                          first. Unset, it may use any that its weights fit, and with no GPUPool at all,
-                          any node that offers `nvidia.com/gpu`.
+                        description: The GPUPools that the Model may use. Unset, it may use any that its
+                          weights fit, and with no GPUPool at all, any node that offers `nvidia.com/gpu`.
                         type: array
                         items:
                           type: string
