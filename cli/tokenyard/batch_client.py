@@ -15,6 +15,7 @@ from msgspec import Struct, field
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from tokenyard_core.printable import printable
 from tokenyard_gateway.batches.input_file import (
     ENDPOINTS,
     MAX_FILE_BYTES,
@@ -84,7 +85,7 @@ def read_input(path: Path) -> tuple[str, dict[str, int]]:
 
 def report(batch: BatchState, file: Path, output: Path) -> Iterator[str]:
     for it in batch.errors.data if batch.errors else ():
-        message = "".join(each if each.isprintable() else " " for each in it.message)
+        message = printable(it.message)
         yield f"{file}:{it.line}: {message}" if it.line else f"{file}: {message}"
     counts = batch.request_counts
     if batch.output_file_id or batch.error_file_id:

@@ -22,9 +22,9 @@ def explain(
     import asyncio
 
     import msgspec
-    from rich.console import Console
 
     from tokenyard.admin_ports import AdminError, admin_ports, refusal
+    from tokenyard.views.cells import console
     from tokenyard.views.explain import record_view
     from tokenyard_core.wire.admin_paths import REQUESTS_PATH
     from tokenyard_core.wire.request_record import RequestRecord
@@ -48,7 +48,5 @@ def explain(
     if as_json:
         typer.echo(msgspec.json.encode(records))
         return
-    console = Console()
-    console.width = console.width if console.is_terminal else 200
     for position, record in enumerate(records):
-        console.print(*[""] * bool(position), record_view(record))
+        console().print(*[""] * bool(position), record_view(record))

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from tokenyard.commands.options import parsing
+from tokenyard_core.printable import printable
 
 if TYPE_CHECKING:
     from tokenyard.keyring import StoredKey, Tenants
@@ -95,7 +96,7 @@ def list_(
         columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
         for at in range(len(rows)):
             cells = (column[at].ljust(max(map(len, column))) for column in columns)
-            typer.echo(_printable("  ".join(cells).rstrip()))
+            typer.echo(printable("  ".join(cells).rstrip()))
 
 
 @keys.command()
@@ -149,7 +150,7 @@ def _tenants(file: Path | None, namespace: str | None) -> "Iterator[Tenants]":
             finally:
                 for name in files.unread:
                     note = f"note: {name} was passed over; `tokenyard validate` says why"
-                    typer.echo(_printable(note), err=True)
+                    typer.echo(printable(note), err=True)
         else:
             from tokenyard.keyring.cluster import ClusterTenants
 
@@ -158,7 +159,7 @@ def _tenants(file: Path | None, namespace: str | None) -> "Iterator[Tenants]":
         typer.echo(error, err=True)
         raise typer.Exit(1) from None
     except KeysError as error:
-        typer.echo(_printable(f"error: {error}"), err=True)
+        typer.echo(printable(f"error: {error}"), err=True)
         raise typer.Exit(1) from None
 
 
@@ -197,7 +198,3 @@ def _check_name(name: str, hint: str) -> None:
     except ValidationError:
         advice = "use up to 63 lower-case letters, digits, '-' and '.'"
         raise typer.BadParameter(advice, param_hint=hint) from None
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in text)

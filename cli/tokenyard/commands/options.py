@@ -59,6 +59,12 @@ Source = Annotated[
     str | None,
     typer.Option(help="The model whose speed and memory to take.", show_default="Llama-3.1-8B"),
 ]
+SourceArgument = Annotated[
+    str, typer.Argument(help="hf://, s3://, gs://, https://, pvc:// or a path.")
+]
+Volumes = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where pvc://CLAIM is mounted, as DIR/CLAIM.")
+]
 Tensor = Annotated[
     int | None, typer.Option(min=1, help="GPUs that each engine is split over.", show_default="1")
 ]

@@ -24,11 +24,11 @@ def status(
     import contextlib
 
     import msgspec
-    from rich.console import Console
     from rich.live import Live
     from rich.text import Text
 
     from tokenyard.admin_ports import AdminError, admin_ports, refusal
+    from tokenyard.views.cells import console
     from tokenyard.views.status import overview_view
     from tokenyard_core.wire.admin_paths import OVERVIEW_PATH
     from tokenyard_core.wire.overview import Overview
@@ -70,6 +70,4 @@ def status(
     elif as_json:
         typer.echo(msgspec.json.encode(first))
     else:
-        console = Console()
-        console.width = console.width if console.is_terminal else 200
-        console.print(overview_view(first))
+        console().print(overview_view(first))

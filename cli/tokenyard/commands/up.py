@@ -1,5 +1,6 @@
 """`tokenyard up`: laptop mode."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -37,12 +38,12 @@ def up(
 
     Clients need one of the comma-separated keys in TOKENYARD_API_KEY, if that is set.
     """
-    import os
     import sys
     import tempfile
 
     import uvloop
 
+    from tokenyard.commands.gateway_settings import common_settings
     from tokenyard.dashboard.address import recall
     from tokenyard.laptop.desired_state import LOOPBACK, desired_state
     from tokenyard.laptop.folders import facts_folder, state_folder
@@ -50,14 +51,7 @@ def up(
     from tokenyard.laptop.server import DEMO, DEMO_FOR_DRILLS, serve_locally
     from tokenyard.laptop.sizing import KnownFacts
     from tokenyard_core.manifests import ManifestError
-    from tokenyard_gateway.settings import (
-        Settings,
-        files_url_from,
-        is_tracing_asked,
-        issuers_from,
-        media_hosts_from,
-        origins_from,
-    )
+    from tokenyard_gateway.settings import files_url_from
     from tokenyard_gateway.transport.server.listener import CannotListenError
 
     paths = [*(file or ()), *(more_files or ())]
@@ -68,29 +62,18 @@ def up(
     if not paths:
         typer.echo("No manifest given, so the fleet is SIMULATED. Serve a real model with -f FILE.")
 
-    keys = (key.strip() for key in os.environ.get("TOKENYARD_API_KEY", "").split(","))
-    with exit_on(ValueError):
-        media_hosts = media_hosts_from(os.environ)
-    with parsing("--oidc-issuer"):
-        issuers = issuers_from(oidc_issuer or (), oidc_audience)
-    with parsing("--cors-origin"):
-        cors_origins = origins_from(cors_origin or ())
+    common = common_settings(cors_origin, oidc_issuer, oidc_audience)
     with parsing("--files"):
         files_url = files_url_from(files_url or str(state_folder() / "files"))
     dashboard = recall(port)
-    settings = Settings(
+    settings = replace(
+        common,
         host=LOOPBACK,
         port=port,
         admin_port=dashboard.port,
-        api_keys=tuple(filter(None, keys)),
-        admin_key=os.environ.get("TOKENYARD_ADMIN_KEY", "").strip() or dashboard.key,
+        admin_key=common.admin_key or dashboard.key,
         state_dir=state_folder(),
         files_url=files_url,
-        media_hosts=media_hosts,
-        cors_origins=cors_origins,
-        oidc_issuers=issuers,
-        oidc_audience=oidc_audience or "",
-        traces=is_tracing_asked(os.environ),
     )
     try:
         with tempfile.TemporaryDirectory(prefix="tokenyard-", ignore_cleanup_errors=True) as logs:

@@ -3,8 +3,19 @@
 from collections.abc import Iterable, Sequence
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from tokenyard_core.printable import printable
+
+_WIDTH_WHEN_PIPED = 200
+
+
+def console() -> Console:
+    made = Console()
+    made.width = made.width if made.is_terminal else _WIDTH_WHEN_PIPED
+    return made
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -17,7 +28,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
 
 
 def text(words: str, style: str = "") -> Text:
-    return Text("".join(each if each.isprintable() else " " for each in words), style)
+    return Text(printable(words), style)
 
 
 def rate(value: float) -> str:

@@ -15,6 +15,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import proxy_bypass
 
+from tokenyard_core.addresses import url_host
+
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 TOKEN_MAX_AGE_S = 60.0
 
@@ -74,7 +76,7 @@ def _from_service_account() -> Credentials:
     port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     try:
         return Credentials(
-            server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+            server=f"https://{url_host(host)}:{port}",
             tls=_tls_context(str(SERVICE_ACCOUNT / "ca.crt")),
             read_authorization=lambda: f"Bearer {(SERVICE_ACCOUNT / 'token').read_text().strip()}",
             namespace=(SERVICE_ACCOUNT / "namespace").read_text().strip(),

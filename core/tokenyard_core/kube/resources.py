@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenyard_core.addresses import url_host
+
 Object = dict[str, Any]
 """A Kubernetes object, or a part of one, as JSON."""
 
@@ -112,7 +114,7 @@ def admin_port(pod: Object) -> int | None:
 
 
 def pod_url(address: str, port: int) -> str:
-    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    return f"http://{url_host(address)}:{port}"
 
 
 def engine_container(pod_spec: Object) -> Object:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from enum import StrEnum
 
+from tokenyard_core.printable import printable
+
 _MAX_MESSAGE_CHARS = 600
 _UNSTATED_WAIT_S = 10.0
 
@@ -27,7 +29,7 @@ class FetchError(Exception):
     def __init__(self, reason: Reason, message: str, retry_after_s: float | None = None) -> None:
         message = re.sub(r"(://[^\s?]*)\?\S*", r"\1", message)
         message = re.sub(r"://[^\s/]*@", "://", message)
-        message = "".join(c if c.isprintable() else " " for c in message[:_MAX_MESSAGE_CHARS])
+        message = printable(message[:_MAX_MESSAGE_CHARS])
         super().__init__(f"{reason}: {message}")
         self.reason = reason
         self.retry_after_s = retry_after_s

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from tokenyard_core.addresses import url_host
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.kube import resources
 from tokenyard_core.kube.resources import Key, Object
@@ -83,7 +84,7 @@ def read_pod(obj: Object) -> EnginePod | None:
     metadata = obj["metadata"]
     if metadata["labels"].get(resources.MEMBER_LABEL, "0") != "0":
         return None
-    host = f"[{address}]" if ":" in address else address
+    host = url_host(address)
     # A sidecar that only guards the weights has no slots.
     loads_adapters = any(
         each["name"] == resources.SIDECAR_CONTAINER

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
+from tokenyard_core.addresses import url_host
 from tokenyard_core.engines import detect
 from tokenyard_gateway.discovery.source import Backend, Publish, ServedModel
 
@@ -36,7 +37,7 @@ def backend_from_url(typed: str, api_key: str | None = None) -> Backend:
     well_formed = re.fullmatch(r"[\w.:%-]+", host) and port != 0 and not parts.query
     if parts.scheme not in ("http", "https") or not well_formed:
         raise ValueError(f"{typed!r} is not a backend's URL: {advice}")
-    name = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+    name = url_host(host) + (f":{port}" if port else "")
     name += quote(_API_SUFFIX.sub("", parts.path, count=1), safe="/%")
     return Backend(name, f"{parts.scheme}://{name}", api_key)
 

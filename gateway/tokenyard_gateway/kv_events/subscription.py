@@ -8,6 +8,7 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from tokenyard_core.addresses import url_host
 from tokenyard_gateway.kv_events.events import Ports
 
 _TIMEOUT_MS = 5000
@@ -123,7 +124,7 @@ class Subscription:
         return socket
 
     def _address(self, port: int) -> str:
-        return f"tcp://[{self._host}]:{port}" if ":" in self._host else f"tcp://{self._host}:{port}"
+        return f"tcp://{url_host(self._host)}:{port}"
 
 
 async def _link_event(link: zmq.asyncio.Socket) -> int:

@@ -39,9 +39,15 @@ def check_writable(*paths: Path | None, keep: Path | None = None) -> None:
 def publish(report: Report, json_path: Path | None = None, html_path: Path | None = None) -> None:
     print_tables(report.heading, answer(report), tables(report), report.notes)
     if json_path:
-        json_path.write_bytes(msgspec.json.format(msgspec.json.encode(_json(report))) + b"\n")
+        write_json(json_path, _json(report))
     if html_path:
         html_path.write_text(html_page(report), encoding="utf-8")
+
+
+def write_json(path: Path, figures: object) -> None:
+    """NumPy's numbers and arrays may be among the figures."""
+    encoded = msgspec.json.encode(figures, enc_hook=lambda number: number.tolist())
+    path.write_bytes(msgspec.json.format(encoded) + b"\n")
 
 
 def print_tables(heading: str, opening: str, shown: Iterable[Cells], notes: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """Reads the Models and pools that `plan` and `simulate` work on."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -76,6 +77,29 @@ def chosen_model(loaded: Loaded, name: str | None) -> Model:
         names = ", ".join(model.name for model in loaded.models)
         raise ValueError(f"choose one Model with --model: the files hold {names}")
     return models[0]
+
+
+def models_by_name(loaded: Loaded) -> dict[str, Model]:
+    """A name that several namespaces have is written NAMESPACE/NAME."""
+    counts = Counter(model.name for model in loaded.models)
+    return {
+        it.name if counts[it.name] == 1 else f"{it.metadata.namespace or 'default'}/{it.name}": it
+        for it in loaded.models
+    }
+
+
+def read_rates(given: Sequence[str], models: Mapping[str, Model]) -> dict[str, float]:
+    """Raises ValueError."""
+    rates = {}
+    for text in given:
+        name, _, number = (part.strip() for part in text.partition("="))
+        if name not in models:
+            raise ValueError(f"--rate-of {text}: the files hold {', '.join(models)}")
+        try:
+            rates[name] = float(number)
+        except ValueError:
+            raise ValueError(f"--rate-of {text}: write it like {name}=2.5") from None
+    return rates
 
 
 def subject_of(

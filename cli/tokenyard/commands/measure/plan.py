@@ -84,16 +84,22 @@ def plan(
             raise ValueError("give a Model and its GPUPools with -f, or a --problem")
         if power_budget is not None and math.isnan(power_budget):
             raise ValueError("--power-budget must be a number of watts")
-        from tokenyard.commands.measure import plan_shared
-        from tokenyard.commands.measure.model_input import chosen_model, read_manifests, subject_of
+        from tokenyard.commands.measure import plan_several
+        from tokenyard.commands.measure.model_input import (
+            chosen_model,
+            models_by_name,
+            read_manifests,
+            read_rates,
+            subject_of,
+        )
         from tokenyard_lab.report import check_writable
 
         for given in [*file, Path(trace or ".")]:
             check_writable(html_path, keep=given)
         loaded = read_manifests(file)
         watts = math.inf if power_budget is None else power_budget
-        models = plan_shared.models_by_name(loaded)
-        rates = plan_shared.read_rates(rate_of or (), models)
+        models = models_by_name(loaded)
+        rates = read_rates(rate_of or (), models)
         at_rate = cache(
             lambda it: _traffic(trace, it, prompt_tokens, output_tokens, requests, seed)
         )
@@ -110,7 +116,7 @@ def plan(
                 if target is not None:
                     positive_s(flag, target)
             traces = {name: at_rate(rates.get(name, rate)) for name in models}
-            plan_shared.run(
+            plan_several.run(
                 loaded, traces, partial(read, needs_target=False), watts, as_json, html_path
             )
             return

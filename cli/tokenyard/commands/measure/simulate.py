@@ -132,7 +132,13 @@ def simulate(
     html_path: HtmlPath = None,
 ) -> None:
     """Replay a trace through the real router and simulated engines, and compare policies."""
-    from tokenyard.commands.measure.model_input import chosen_model, read_manifests, subject_of
+    from tokenyard.commands.measure.model_input import (
+        chosen_model,
+        models_by_name,
+        read_manifests,
+        read_rates,
+        subject_of,
+    )
     from tokenyard_lab import traces
     from tokenyard_lab.engine.profiles import facts_for
     from tokenyard_lab.report import SLO, Report, check_writable, publish
@@ -188,11 +194,11 @@ def simulate(
             check_writable(json_path, html_path, keep=given)
         duration_s = None if duration is None else positive_s("--duration", duration)
         if manifests and shares_gpus:
-            from tokenyard.commands.measure import plan_shared, simulate_sharing
+            from tokenyard.commands.measure import simulate_sharing
 
-            named = plan_shared.models_by_name(manifests)
+            named = models_by_name(manifests)
             rates = dict.fromkeys(named, rate[0] if rate else simulate_sharing.USUAL_RATE_PER_S)
-            rates |= plan_shared.read_rates(rate_of or (), named)
+            rates |= read_rates(rate_of or (), named)
             duration_s = duration_s or simulate_sharing.USUAL_DURATION_S
             traffic = simulate_sharing.TrafficOptions(
                 trace, arrivals or "steady", duration_s, rates, requests

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import typer
 
 from tokenyard.commands.measure.model_input import Subject
@@ -13,7 +12,7 @@ from tokenyard_autoscaler import ModelObservation, Observed, Scaling, step
 from tokenyard_autoscaler.from_specs import scaling_of
 from tokenyard_lab.planning.fleets import Planner, Question
 from tokenyard_lab.planning.timeline import Timelines
-from tokenyard_lab.report.output import print_tables
+from tokenyard_lab.report.output import print_tables, write_json
 from tokenyard_lab.report.page import page
 from tokenyard_lab.report.progress import ReplayProgress
 from tokenyard_lab.simulator import ROUGH, ElasticFleet, Scenario, simulate
@@ -103,8 +102,7 @@ def run(
     print_tables(title, timelines.answer(), [timelines.table()], notes)
     if json_path:
         figures = {"title": title, "simulated": True, "runs": timelines.as_json(), "notes": notes}
-        encoded = msgspec.json.encode(figures, enc_hook=lambda number: number.tolist())
-        json_path.write_bytes(msgspec.json.format(encoded) + b"\n")
+        write_json(json_path, figures)
     if html_path:
         html = page(title, timelines.answer(), notes, [timelines.table()], list(timelines.charts()))
         html_path.write_text(html, encoding="utf-8")

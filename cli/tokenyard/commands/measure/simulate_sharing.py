@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import msgspec
 import typer
 
 from tokenyard.commands.measure.model_input import Subject
@@ -14,7 +13,7 @@ from tokenyard_autoscaler.from_specs import scaling_of, standing_of
 from tokenyard_core.manifests import Loaded
 from tokenyard_lab import traces
 from tokenyard_lab.report import summarize
-from tokenyard_lab.report.output import print_tables
+from tokenyard_lab.report.output import print_tables, write_json
 from tokenyard_lab.report.page import page
 from tokenyard_lab.report.tables import Table
 from tokenyard_lab.simulator import Scenario
@@ -150,8 +149,7 @@ def run(
     print_tables(title, opening, tables, notes)
     if json_path:
         answer = {"title": title, "simulated": True, "runs": runs, "notes": notes}
-        encoded = msgspec.json.encode(answer, enc_hook=lambda number: number.tolist())
-        json_path.write_bytes(msgspec.json.format(encoded) + b"\n")
+        write_json(json_path, answer)
     if html_path:
         html_path.write_text(page(title, opening, notes, tables, []), encoding="utf-8")
 

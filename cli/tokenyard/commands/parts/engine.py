@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from tokenyard.commands.options import Source, Tensor, exit_on
+from tokenyard_core.addresses import url_host
 
 
 def engine(
@@ -124,7 +125,7 @@ def engine(
     )
 
     def announce(bound_port: int) -> None:
-        address = f"[{host}]" if ":" in host else host
+        address = url_host(host)
         typer.echo(f"Simulated {accelerator} serving {model} at http://{address}:{bound_port}")
 
     async def serve_until_signalled() -> None:

@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
+
+from tokenyard.commands.options import SourceArgument, Volumes
 
 
 def facts(
-    source: Annotated[str, Argument(help="hf://, s3://, gs://, https://, pvc:// or a path.")],
+    source: SourceArgument,
     one_file: Annotated[bool, Option("--one-file", help="Read one GGUF.")] = False,
-    volumes: Annotated[
-        Path | None, Option(metavar="DIR", help="Where pvc://CLAIM is mounted, as DIR/CLAIM.")
-    ] = None,
+    volumes: Volumes = None,
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Write the JSON here too, as a pod's report.")
     ] = None,

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from tokenyard.commands.options import exit_on
+from tokenyard.commands.options import SourceArgument, Volumes, exit_on
 
 _HANDOVER_S = 600
 """How long the entry is safe from eviction, for a sidecar to start and hold it."""
@@ -15,7 +15,7 @@ _TOKEN_VARIABLE = "TOKENYARD_PEER_TOKEN"
 
 
 def fetch(
-    source: Annotated[str, Argument(help="hf://, s3://, gs://, https://, pvc:// or a path.")],
+    source: SourceArgument,
     cache: Annotated[Path, Option(metavar="DIR", help="The cache, which processes may share.")],
     link: Annotated[Path, Option(metavar="PATH", help="The symbolic link to make to the weights.")],
     commit: Annotated[
@@ -43,9 +43,7 @@ def fetch(
             "Under the cache's `compiled`, it counts in its size.",
         ),
     ] = None,
-    volumes: Annotated[
-        Path | None, Option(metavar="DIR", help="Where pvc://CLAIM is mounted, as DIR/CLAIM.")
-    ] = None,
+    volumes: Volumes = None,
     peer: Annotated[
         str | None,
         Option(metavar="HOST:PORT", help="Copy from a `--serve` there, if it has this commit."),

@@ -1,5 +1,6 @@
 """`tokenyard gateway`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +16,7 @@ from tokenyard.commands.options import (
     exit_on,
     parsing,
 )
+from tokenyard_core.addresses import url_host
 from tokenyard_core.durations import parse_duration_s
 from tokenyard_core.logs import LogFormat, log_to_stderr
 from tokenyard_core.quantities import parse_quantity_bytes
@@ -126,40 +128,26 @@ def gateway(
     Clients need one of the keys in TOKENYARD_API_KEY (comma-separated), if that is set, and a
     key of some kind once there is a Tenant. TOKENYARD_ADMIN_KEY opens the dashboard and usage.
     """
-    import os
-
+    from tokenyard.commands.gateway_settings import common_settings
     from tokenyard.laptop.folders import state_folder
     from tokenyard_core.kube.engine_keys import demand_key, root_key_from_environment
     from tokenyard_gateway.routing.policies import POLICIES
-    from tokenyard_gateway.settings import (
-        Settings,
-        files_url_from,
-        is_tracing_asked,
-        issuers_from,
-        media_hosts_from,
-        origins_from,
-    )
+    from tokenyard_gateway.settings import files_url_from
 
-    keys = tuple(filter(None, map(str.strip, os.environ.get("TOKENYARD_API_KEY", "").split(","))))
+    common = common_settings(cors_origin, oidc_issuer, oidc_audience)
     if policy is not None and policy not in POLICIES:
         raise typer.BadParameter(f"use one of {', '.join(POLICIES)}", param_hint="--policy")
     if bool(backend) == kubernetes:
         raise typer.BadParameter("give either --backend URL or --kubernetes")
-    body_memory = body_memory or max(Settings().body_memory_bytes, max_body_size)
+    body_memory = body_memory or max(common.body_memory_bytes, max_body_size)
     if body_memory < max_body_size:
         raise typer.BadParameter("it must be at least --max-body-size", param_hint="--body-memory")
     if kubernetes and (backend_api_key or stored_responses):
         raise typer.BadParameter("--backend-api-key and --stored-responses go with --backend")
-    if kubernetes and not (keys or allow_anonymous or oidc_issuer):
+    if kubernetes and not (common.api_keys or allow_anonymous or oidc_issuer):
         raise typer.BadParameter("set TOKENYARD_API_KEY, or pass --allow-anonymous")
-    if keys and allow_anonymous:
+    if common.api_keys and allow_anonymous:
         raise typer.BadParameter("unset TOKENYARD_API_KEY", param_hint="--allow-anonymous")
-    with exit_on(ValueError):
-        media_hosts = media_hosts_from(os.environ)
-    with parsing("--oidc-issuer"):
-        issuers = issuers_from(oidc_issuer or (), oidc_audience)
-    with parsing("--cors-origin"):
-        cors_origins = origins_from(cors_origin or ())
     if kubernetes and file:
         raise typer.BadParameter("apply them to the cluster instead", param_hint="--file")
     source = _url_source(backend, backend_api_key, stored_responses) if backend else _cluster()
@@ -175,13 +163,12 @@ def gateway(
         if redis and not tenant_secret:
             advice = f"gateways that do not share {state_dir} need one TOKENYARD_TENANT_SECRET"
             typer.echo(f"note: {advice}", err=True)
-    settings = Settings(
+    settings = replace(
+        common,
         host=host,
         port=port,
         admin_port=admin_port,
-        api_keys=keys,
         demand_key=demand_key(root_key_from_environment()) if kubernetes else None,
-        admin_key=os.environ.get("TOKENYARD_ADMIN_KEY", "").strip() or None,
         tenant_secret=tenant_secret,
         state_dir=state_dir,
         files_url=files_url,
@@ -190,10 +177,6 @@ def gateway(
         slo_ttft_s=slo_ttft,
         slo_tpot_s=slo_tpot,
         redis_url=_redis_url(redis) if redis else None,
-        media_hosts=media_hosts,
-        cors_origins=cors_origins,
-        oidc_issuers=issuers,
-        oidc_audience=oidc_audience or "",
         max_body_bytes=max_body_size,
         body_memory_bytes=body_memory,
         connect_timeout_s=connect_timeout,
@@ -205,7 +188,6 @@ def gateway(
         drain_delay_s=drain_delay,
         drain_timeout_s=drain_timeout,
         logs_every_request=log_requests,
-        traces=is_tracing_asked(os.environ),
     )
     log_to_stderr(log_format)
     _run(source, settings, in_cluster=kubernetes)
@@ -272,7 +254,7 @@ def _run(source: "FleetSource", settings: "Settings", *, in_cluster: bool) -> No
     from tokenyard_gateway.tenancy.usage.gateway_pods import GatewayPods
     from tokenyard_gateway.transport.server.listener import CannotListenError
 
-    host = f"[{settings.host.strip('[]')}]" if ":" in settings.host else settings.host
+    host = url_host(settings.host)
 
     def announce(port: int, admin_port: int) -> None:
         logging.info("Serving http://%s:%d/v1", host, port)

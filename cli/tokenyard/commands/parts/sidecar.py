@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from tokenyard.commands.options import exit_on
+from tokenyard.commands.options import Volumes, exit_on
+from tokenyard_core.addresses import url_host
 from tokenyard_core.wire.sidecar import SIDECAR_PORT
 
 _KEY_VARIABLE = "TOKENYARD_ENGINE_API_KEY"
@@ -31,9 +32,7 @@ def sidecar(
     compile_cache: Annotated[
         Path | None, Option(metavar="DIR", help="The engine's compiled kernels, to keep likewise.")
     ] = None,
-    volumes: Annotated[
-        Path | None, Option(metavar="DIR", help="Where pvc://CLAIM is mounted, as DIR/CLAIM.")
-    ] = None,
+    volumes: Volumes = None,
     slots: Annotated[int, Option(min=0, help="The adapters that the engine has room for.")] = 0,
     max_rank: Annotated[int, Option(min=1, help="The highest rank that it takes.")] = 64,
 ) -> None:
@@ -82,7 +81,7 @@ def sidecar(
     logging.getLogger("tokenyard_runtime").setLevel(logging.INFO)
 
     def announce(bound_port: int) -> None:
-        address = f"[{host}]" if ":" in host else host
+        address = url_host(host)
         typer.echo(f"Sidecar of {served_name} at http://{address}:{bound_port}")
 
     # A download in a thread cannot be cancelled, and all that matters is in the engine or on disk.

@@ -1,13 +1,12 @@
 """`tokenyard plan` for several Models, which share their pools."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import typer
 
-from tokenyard.commands.measure.model_input import Subject
+from tokenyard.commands.measure.model_input import Subject, models_by_name
 from tokenyard.commands.measure.plan_sharing import plan_sharing
 from tokenyard_autoscaler.explain import describe
 from tokenyard_autoscaler.from_specs import standing_of
@@ -26,29 +25,6 @@ _NOTE = (
     "These fleets are predicted from estimated speeds, with 10% spare, and each Model's roles are "
     "kept together. To check one by simulation, add --model."
 )
-
-
-def models_by_name(loaded: Loaded) -> dict[str, Model]:
-    """A name that several namespaces have is written NAMESPACE/NAME."""
-    counts = Counter(model.name for model in loaded.models)
-    return {
-        it.name if counts[it.name] == 1 else f"{it.metadata.namespace or 'default'}/{it.name}": it
-        for it in loaded.models
-    }
-
-
-def read_rates(given: Sequence[str], models: Mapping[str, Model]) -> dict[str, float]:
-    """Raises ValueError."""
-    rates = {}
-    for text in given:
-        name, _, number = (part.strip() for part in text.partition("="))
-        if name not in models:
-            raise ValueError(f"--rate-of {text}: the files hold {', '.join(models)}")
-        try:
-            rates[name] = float(number)
-        except ValueError:
-            raise ValueError(f"--rate-of {text}: write it like {name}=2.5") from None
-    return rates
 
 
 def run(
