@@ -22,11 +22,15 @@ _OPENING = """\
 Every command takes `--help`, and `tokenyard --version` prints the version. A duration has
 a unit: `50ms`, `1.5s`, `1m30s`. `…` marks what may be repeated."""
 
+_STARTED_BY_TOKENYARD = ("agent", "facts", "inject", "sidecar")
+"""Nobody types these, so their options are left to `--help`."""
+
 _VALUES = {"int": "N", "float": "NUMBER", "Path": "PATH"}
 
 
 def reference_page() -> str:
     commands = dict(_commands(typer.main.get_command(app)))
+    parts = {name: commands.pop(name) for name in _STARTED_BY_TOKENYARD}
     shown = {
         name: [each for each in command.params if not each.hidden]
         for name, command in commands.items()
@@ -41,6 +45,8 @@ def reference_page() -> str:
             lines += ["", *own]
         if others := [f"`{each.opts[0]}`" for each in shown[name] if _entry(each) in shared]:
             lines += ["", f"[Shared options](#shared-options): {', '.join(others)}."]
+    lines += ["", "## Commands that run in pods", "", "Their `--help` lists their options.", ""]
+    lines += [f"- `tokenyard {name}`: {_help(it).splitlines()[0]}" for name, it in parts.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -1,1 +1,1 @@
-"""Learns what an engine's cache really holds from its KV events. See docs/cache-and-sharing.md."""
+"""Learns what an engine's cache really holds from its KV events. See docs/routing.md."""
