@@ -169,6 +169,19 @@ async def test_text_beside_strict_tools_streams_under_such_a_grammar(cutting, vl
         await cutting.cut(api, CUE, [15], strict=True)
 
 
+@pytest.mark.parametrize("api", APIS)
+async def test_such_a_grammar_is_not_begun_inside_text_that_had_no_reasoning(vllm, api):
+    async def without_reasoning(path, body):
+        status, kind, content = await vllm(path, body)
+        return status, kind, content.replace(b'{"reasoning":', b'{"content":')
+
+    vllm.rendered_sampling = {"structured_outputs": {"structural_tag": "<|channel|>analysis"}}
+    async with CuttingFleet(without_reasoning) as fleet:
+        with pytest.raises((openai.APIError, anthropic.APIError), match="grammar that covers"):
+            await fleet.cut(api, CUE, [15], strict=True)
+    assert not vllm.continuations
+
+
 @pytest.mark.parametrize("api", ["chat", "responses"])
 async def test_hidden_reasoning_stays_hidden_across_a_cut(cutting, expected, api):
     for cuts in [], [4], [13], [IN_FIRST_CALL]:

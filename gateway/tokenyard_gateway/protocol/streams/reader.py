@@ -90,6 +90,7 @@ class ClientStream(StreamReader):
         self.hold = hold
         self.holds_reasoning = False
         """Whether `hold` takes in the reasoning too, as where one grammar covers all output."""
+        self.has_text_in_grammar = False
         self.is_mid_grammar = False
         """The client has the start of such output, so no other pod can go on with it."""
         self._hides_reasoning = False
@@ -161,7 +162,9 @@ class ClientStream(StreamReader):
         if self.holds_reasoning and self.hold is Hold.CALLS and (is_call or is_text):
             # Text has to stream, or strict tools would turn every answer into a whole one.
             self.holds_reasoning = False
-            self.is_mid_grammar = self._is_under_grammar and not is_call
+            self.is_mid_grammar = not is_call and (
+                self._is_under_grammar or self.has_text_in_grammar
+            )
             self._is_under_grammar = False
         is_held = self.hold is Hold.ANSWER if is_text else self.holds_reasoning
         if self.hold and (is_call or is_held):

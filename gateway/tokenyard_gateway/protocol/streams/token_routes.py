@@ -205,7 +205,7 @@ class Rendered:
         if stream.hold is Hold.NOTHING:
             # One that the engine adds unasked was not held back, so it would start in its middle.
             sampling.pop("structured_outputs", None)
-        elif trace.has_reasoning and self.has_reasoning_in_grammar:
+        elif stream.is_mid_grammar or (trace.has_reasoning and self.has_reasoning_in_grammar):
             raise CannotResumeError("a grammar that covers this model's reasoning")
         made = b"".join([b",%d" % token for step in trace.steps() for token in step])
         own = {
@@ -227,8 +227,12 @@ class Rendered:
     @property
     def has_reasoning_in_grammar(self) -> bool:
         grammar = self.settings.sampling_params.get("structured_outputs")
-        is_harmony = "<|channel|>" in str(grammar)
-        return bool(grammar and (self.settings.reasoning_ended or is_harmony))
+        return bool(grammar and self.settings.reasoning_ended) or self.has_text_in_grammar
+
+    @property
+    def has_text_in_grammar(self) -> bool:
+        """gpt-oss's covers the markup around all of its output."""
+        return "<|channel|>" in str(self.settings.sampling_params.get("structured_outputs"))
 
     def _response_context(self) -> Fields:
         """vLLM renders none for a Responses request."""

@@ -17,6 +17,7 @@ from tokenyard_gateway.protocol.streams.token_routes import (
     GENERATE_PATH,
     MOST_ROUTINE_BYTES,
     PING,
+    Rendered,
     TokenRoutes,
     hides_reasoning,
     is_generated,
@@ -43,20 +44,19 @@ async def begin(
     routes = TokenRoutes.ABSENT if request.stores_response(model.spec) else attempt.pod.token_routes
     traced = is_traced(request, routes)
     shown = shown_reasoning(request) if traced else {}
-    rendered, is_stream, holds_reasoning = None, False, False
+    rendered, sample, is_stream = None, None, False
     if is_generated(request, routes) and (traced or not hides_reasoning(request)):
         # Where it is refused, the ordinary route says why, in its own API's words.
         with contextlib.suppress(NoRoomError), Rendering(attempt.pod, request) as rendering:
             if rendered := await rendering.of(derive(shown), MOST_ROUTINE_BYTES):
                 generation = partial(UpstreamRequest, GENERATE_PATH)
                 is_stream = await attempt.send(generation(rendered.answer(changes)))
-                holds_reasoning = rendered.has_reasoning_in_grammar
     if rendered is None:
         traced = traced and request.endpoint.api is Api.CHAT
         if traced:
             changes = {**changes, **shown, "return_token_ids": True}
             if routes is TokenRoutes.WITH_REASONING:
-                holds_reasoning = await _has_reasoning_in_grammar(attempt.pod, request, derive)
+                sample = await _with_same_grammar(attempt.pod, request, derive)
         is_stream = await attempt.send(derive(changes))
     if not is_stream:
         return None
@@ -64,7 +64,9 @@ async def begin(
     if traced:
         assert request.body is not None
         stream.trace_tokens(lag_tokens=lag_tokens(request.body), hides_reasoning=bool(shown))
-        stream.holds_reasoning = holds_reasoning
+        if known := rendered or sample:
+            stream.holds_reasoning = known.has_reasoning_in_grammar
+            stream.has_text_in_grammar = known.has_text_in_grammar
     if rendered is None:
         return stream, stream
     assert isinstance(stream, BlockStream)
@@ -72,14 +74,15 @@ async def begin(
     return stream, ParsedTokens(stream)
 
 
-async def _has_reasoning_in_grammar(pod: Pod, request: InferenceRequest, derive: _Derive) -> bool:
-    """The conversation has no part in that, so a short one is rendered."""
+async def _with_same_grammar(
+    pod: Pod, request: InferenceRequest, derive: _Derive
+) -> Rendered | None:
+    """The conversation has no part in a grammar, so a short one is rendered."""
     assert request.body is not None
     if output_to_hold(request.body):
         with contextlib.suppress(NoRoomError), Rendering(pod, request) as rendering:
-            rendered = await rendering.of(derive({**PING, **shown_reasoning(request)}))
-            return bool(rendered and rendered.has_reasoning_in_grammar)
-    return False
+            return await rendering.of(derive({**PING, **shown_reasoning(request)}))
+    return None
 
 
 async def continue_tokens(
