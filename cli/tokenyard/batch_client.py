@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, get_args
 from urllib.parse import quote
 
 import httpx
@@ -22,12 +22,11 @@ from tokenyard_gateway.batches.input_file import (
     LineSplitter,
     read_fields,
 )
-from tokenyard_gateway.batches.records import Problem
+from tokenyard_gateway.batches.records import Ending, Problem
 from tokenyard_gateway.errors import GatewayError
 
 T = TypeVar("T")
 
-_ENDINGS = ("completed", "failed", "expired", "cancelled")
 _READ_BYTES = 2**20
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 _PATIENCE_S = 300.0
@@ -128,7 +127,7 @@ class BatchClient:
             bar = progress.add_task("", total=None)
             while True:
                 batch = self._patiently(lambda: self._ask(BatchState, "GET", path))
-                if batch.status in _ENDINGS:
+                if batch.status in get_args(Ending):
                     return batch
                 counts, label = batch.request_counts, batch.status
                 done = counts.completed + counts.failed

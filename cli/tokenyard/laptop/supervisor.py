@@ -1,7 +1,6 @@
 """Carries out the plan, and tells the gateway which replicas are ready."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
 import time
@@ -22,6 +21,7 @@ from tokenyard.laptop.processes.host import LocalHost
 from tokenyard.laptop.processes.replica import LocalReplica
 from tokenyard.laptop.replica_plan import ReplicaPlan, plan_replicas
 from tokenyard_core.specs import Model
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_core.wire.demand.polling import POLL_S, DemandFeed
 from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_core.wire.overview import ScalingDecision
@@ -85,9 +85,7 @@ class Supervisor:
             key = self._commands.engine_key
             tasks.create_task(keep_warm(lambda: (self.desired, self._fleet), feed, key, self._pin))
             while True:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(POLL_S):
-                        await self._changed.wait()
+                await wait_at_most(self._changed, POLL_S)
                 self._changed.clear()
                 if feed.was_asked:
                     async with self.plan_lock:

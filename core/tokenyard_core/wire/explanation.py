@@ -5,13 +5,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tokenyard_core.wire.request_record import AttemptRecord, RequestRecord
+from tokenyard_core.wire.request_record import CLIENT_LEFT, AttemptRecord, RequestRecord
 
 Outcome = Literal["failed", "limited", "refused", "slow", "retried", "rejected", "left", "ok"]
 """`limited` is a tenant at its own limit, `refused` a full model, and `rejected` another 4xx."""
 Phase = Literal["fallback", "queue", "wake", "prefill", "decode", "stall", "lost"]
 
-_CLIENT_LEFT = 499
 _SHORTEST_STALL_S = 0.5
 _SHORTEST_QUEUE_S = 0.001
 ENDINGS = {
@@ -64,7 +63,7 @@ def outcome(record: RequestRecord) -> Outcome:
         return "slow"
     if record.is_notable:
         return "retried"
-    return "left" if record.status == _CLIENT_LEFT else "rejected" if record.status >= 400 else "ok"
+    return "left" if record.status == CLIENT_LEFT else "rejected" if record.status >= 400 else "ok"
 
 
 def latencies(record: RequestRecord) -> list[MeasuredLatency]:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
+CLIENT_LEFT = 499
+"""The status of a request whose client went away first, as in nginx's logs."""
+
 
 class CandidateEstimate(Struct, frozen=True, gc=False):
     """What the router expected of one pod, at the moment that it chose."""

@@ -1,13 +1,12 @@
 """Batches as the admin port shows them: in the metrics, and in the overview."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from tokenyard_core.wire.overview import BatchView
 from tokenyard_gateway.app import Gateway
-from tokenyard_gateway.batches.records import created_at
+from tokenyard_gateway.batches.records import Ending, created_at
 from tokenyard_gateway.telemetry.exposition import counter, gauge, labels
-
-_ENDINGS = ("completed", "failed", "expired", "cancelled")
 
 
 def batch_metrics(gateway: Gateway) -> Iterator[str]:
@@ -21,7 +20,7 @@ def batch_metrics(gateway: Gateway) -> Iterator[str]:
     yield from gauge("batch_backlog_requests", "Their requests that have no answer yet.", backlogs)
     results = [(labels(result=it), worker.shop.results[it]) for it in ("completed", "failed")]
     yield from counter("batch_requests", "Results that this gateway has stored.", results)
-    endings = [(labels(status=it), worker.endings[it]) for it in _ENDINGS]
+    endings = [(labels(status=it), worker.endings[it]) for it in get_args(Ending)]
     yield from counter("batches", "Batches that ended at this gateway.", endings)
     text = "Reads and writes of --files that failed."
     yield from counter("files_errors", text, [("", worker.store.failures)])

@@ -17,6 +17,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_gateway.batches.files import PART_BYTES, ContentGoneError, Files
 from tokenyard_gateway.batches.input_file import LineSplitter, read_request
 from tokenyard_gateway.batches.journal import Journals
@@ -163,9 +164,7 @@ class BatchRun:
                         lane.result()  # Raises what ended it.
                     else:
                         sender.report_backlog()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_TICK_S):
-                        await self.stirred.wait()
+                await wait_at_most(self.stirred, _TICK_S)
                 self.stirred.clear()
                 gap_s = min(self.batch.serial / _ENTRIES_PER_TICK_OF_GAP * _TICK_S, _LONGEST_GAP_S)
                 with contextlib.suppress(StoreUnavailableError):

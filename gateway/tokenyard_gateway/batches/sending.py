@@ -5,13 +5,13 @@ within a budget of memory, and sends again those that failed through no fault of
 """
 
 import asyncio
-import contextlib
 import logging
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_core.wire.demand import Backlog
 from tokenyard_gateway.batches.files import Files
 from tokenyard_gateway.batches.input_file import Request, read_request
@@ -181,9 +181,7 @@ class LaneSender:
     async def _wait_for_room(self, size: int) -> None:
         while not self._has_room(size):
             self._freed.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_AGAIN_S):
-                    await self._freed.wait()
+            await wait_at_most(self._freed, _LOOK_AGAIN_S)
 
     def _has_room(self, size: int) -> bool:
         outlet = self._outlet

@@ -1,7 +1,8 @@
 """Tells the operator at once that a sleeping model is wanted."""
 
 import asyncio
-import contextlib
+
+from tokenyard_core.waiting import wait_at_most
 
 
 class WakeCalls:
@@ -18,6 +19,4 @@ class WakeCalls:
 
     async def wait_for_other_than(self, count: int, timeout_s: float) -> None:
         if count == self.count:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    await self._called.wait()
+            await wait_at_most(self._called, timeout_s)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from tokenyard_core.wire.demand import prompt_class
-from tokenyard_core.wire.request_record import RequestRecord
+from tokenyard_core.wire.request_record import CLIENT_LEFT, RequestRecord
 from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.protocol.endpoints import STORED_RESPONSE, Endpoint
 from tokenyard_gateway.protocol.request import InferenceRequest
-from tokenyard_gateway.proxy.lifecycle import CLIENT_LEFT, Outcome, State
+from tokenyard_gateway.proxy.lifecycle import Outcome, State
 from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.proxy.stored_responses import StoredResponse
 from tokenyard_gateway.routing.types import ServiceTier, Usage

@@ -7,6 +7,7 @@ from functools import partial
 from math import inf
 
 from tokenyard_core.wire.demand import prompt_class
+from tokenyard_core.wire.request_record import CLIENT_LEFT
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.retries import Attempts
@@ -34,7 +35,6 @@ from tokenyard_gateway.proxy.attempt import (
 )
 from tokenyard_gateway.proxy.disaggregation import fetch_params, remote_prefill
 from tokenyard_gateway.proxy.lifecycle import (
-    CLIENT_LEFT,
     NEXT_STATES,
     AttemptLog,
     Destination,

@@ -15,8 +15,6 @@ from tokenyard_gateway.discovery.source import ServedAdapter
 from tokenyard_gateway.fleet.model import LiveModel
 from tokenyard_gateway.routing.types import Usage
 
-CLIENT_LEFT = 499
-
 
 class State(StrEnum):
     UNANSWERED = auto()

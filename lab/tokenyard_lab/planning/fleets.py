@@ -1,6 +1,6 @@
 """The cheapest fleet that attains the SLO in simulation.
 
-The optimizer proposes and the simulator disposes. Planning for a little more or less than the true
+The optimizer proposes and the simulator checks. Planning for a little more or less than the true
 rate gives a ladder of fleets, which is climbed until one attains the SLO, or descended while they
 still do. Each pool alone gets the same search, so a mix is never compared with a padded rival.
 So does each shape that is predicted to cost nearly the least, since predictions are rough.

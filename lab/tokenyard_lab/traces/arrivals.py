@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tokenyard_lab.traces.files import read_file
 from tokenyard_lab.traces.rate_files import RateStep, read_rates
-from tokenyard_lab.traces.trace import Trace, TraceError
+from tokenyard_lab.traces.trace import Trace, TraceError, check_rate
 
 MAX_ARRIVALS = 2_000_000
 MAX_DURATION_S = 7 * 86_400
@@ -165,8 +165,7 @@ def _checked_s(duration_s: float) -> float:
 
 def _scale(duration_s: float, mean_per_s: float, wanted_per_s: float | None) -> float:
     rate_per_s = mean_per_s if wanted_per_s is None else wanted_per_s
-    if not 0 < rate_per_s < math.inf:
-        raise TraceError(f"cannot replay at {rate_per_s} requests a second: give a rate above 0")
+    check_rate(rate_per_s)
     if (requests := duration_s * rate_per_s) > MAX_ARRIVALS:
         raise TraceError(
             f"that is {requests:,.0f} requests, and the limit is {MAX_ARRIVALS:,}: "

@@ -6,10 +6,8 @@ way is read; anything else is refused with its line.
 
 import contextlib
 import csv
-import functools
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -18,6 +16,7 @@ from typing import NamedTuple, TextIO
 from tokenyard_core.text_files import open_text
 from tokenyard_lab.traces import cells
 from tokenyard_lab.traces.cells import BadLine, Cell
+from tokenyard_lab.traces.tables import check_width, letters, reading
 from tokenyard_lab.traces.trace import Trace, TraceError, TraceRequest
 
 MAX_FILE_BYTES = 512 * 2**20
@@ -33,7 +32,6 @@ _COMMENT = re.compile(r"#(?!###|[A-Z]+[/!?])|```")
 _MOONCAKE_BLOCK_TOKENS = 512
 _BLOCK_SIZES = (_MOONCAKE_BLOCK_TOKENS, 256, 128, 64, 32, 16, 1024)
 
-# Names are compared in lower case, with everything but letters dropped.
 _FIELDS = {
     "timestamp": "time",
     "contexttokens": "prompt",
@@ -110,7 +108,7 @@ class _Requests:
 
 def read_file(path: Path, wanted: int | None = None) -> Trace:
     """At least the first `wanted` requests. A file that is in order of time is read no further."""
-    try:
+    with reading(path):
         with path.open("rb") as file:
             if file.peek(4).startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
                 advice = "save the trace as plain CSV"
@@ -121,11 +119,6 @@ def read_file(path: Path, wanted: int | None = None) -> Trace:
             if not (wanted and requests.are_enough(wanted)):
                 requests.add(rows)
         return requests.trace(path.name)
-    except BadLine as error:
-        raise TraceError(f"{path}, line {error.line}: {error}") from None
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise TraceError(f"{path}: cannot read it: {reason}") from None
 
 
 def _lines(stream: TextIO, path: Path) -> Iterator[str]:
@@ -201,8 +194,7 @@ def _csv_rows(lines: Iterable[str], first_line: int, delimiter: str) -> Iterator
             written = "".join(values).strip("\x1a \t")
             if not written or _COMMENT.match(written) or values == header:
                 continue
-            if any(value.strip() for value in values[len(header) :]):
-                raise BadLine(line, f"{len(values)} values under {len(header)} column names")
+            check_width(line, header, values)
             yield _row(line, zip(header, values, strict=False))
     except csv.Error as error:
         raise BadLine(first_line + reader.line_num - 1, f"not valid CSV ({error})") from None
@@ -210,7 +202,7 @@ def _csv_rows(lines: Iterable[str], first_line: int, delimiter: str) -> Iterator
 
 def _row(line: int, pairs: Iterable[tuple[str, object]]) -> _Row:
     pairs = list(pairs)
-    names = {_letters(name) for name, _ in pairs}
+    names = {letters(name) for name, _ in pairs}
     # Qwen-Bailian has Mooncake's names and a chat_id, but counts in seconds.
     row = _Row(line, {}, 0.001 if "inputlength" in names and "chatid" not in names else 1.0)
     for name, value in pairs:
@@ -225,12 +217,7 @@ def _row(line: int, pairs: Iterable[tuple[str, object]]) -> _Row:
 
 
 def _field(name: str) -> str | None:
-    return _FIELDS.get(_letters(name))
-
-
-@functools.lru_cache(256)
-def _letters(text: str) -> str:
-    return re.sub(r"[^a-z]", "", text.lower())
+    return _FIELDS.get(letters(name))
 
 
 def _chained(ids: Sequence[int]) -> tuple[int, ...]:

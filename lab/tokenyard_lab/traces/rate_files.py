@@ -1,8 +1,6 @@
 """A CSV file of request rates over time, such as a day exported from a dashboard."""
 
 import csv
-import re
-import zlib
 from collections.abc import Iterable
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -11,10 +9,9 @@ from typing import NamedTuple
 from tokenyard_core.text_files import open_text
 from tokenyard_lab.traces import cells
 from tokenyard_lab.traces.cells import BadLine, Cell
-from tokenyard_lab.traces.trace import TraceError
+from tokenyard_lab.traces.tables import check_width, letters, reading
 
 _COLUMNS = "second", "requestspersecond"
-"""In lower case, with everything but letters dropped."""
 _PREAMBLE_LINES, _MAX_ROWS, _MAX_LINE_CHARS = 50, 1_000_000, 4096
 _SHORTEST_STEP_S = 1.0
 
@@ -27,31 +24,24 @@ class RateStep(NamedTuple):
 def read_rates(path: Path) -> list[RateStep] | None:
     """None if it is not such a file. A rate holds until the next row's time, and the last for as
     long as the one before."""
-    try:
-        with path.open("rb") as file:
-            text = open_text(file)
-            lines = iter(lambda: text.readline(_MAX_LINE_CHARS).replace("\ufeff", ""), "")
-            for number, line in enumerate(islice(lines, _PREAMBLE_LINES), 1):
-                for delimiter in ",;\t|":
-                    if set(_COLUMNS) <= set(map(_letters, line.split(delimiter))):
-                        return _steps(chain([line], lines), number, delimiter)
-        return None
-    except BadLine as error:
-        raise TraceError(f"{path}, line {error.line}: {error}") from None
-    except (OSError, EOFError, zlib.error, UnicodeError, csv.Error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise TraceError(f"{path}: cannot read it: {reason}") from None
+    with reading(path), path.open("rb") as file:
+        text = open_text(file)
+        lines = iter(lambda: text.readline(_MAX_LINE_CHARS).replace("\ufeff", ""), "")
+        for number, line in enumerate(islice(lines, _PREAMBLE_LINES), 1):
+            for delimiter in ",;\t|":
+                if set(_COLUMNS) <= set(map(letters, line.split(delimiter))):
+                    return _steps(chain([line], lines), number, delimiter)
+    return None
 
 
 def _steps(lines: Iterable[str], first_line: int, delimiter: str) -> list[RateStep]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    header, rates = list(map(_letters, next(reader))), dict[float, float]()
+    header, rates = list(map(letters, next(reader))), dict[float, float]()
     for values in reader:
         line, written = first_line + reader.line_num - 1, "".join(values).strip("\x1a \t")
-        if not written or written.startswith("# ") or list(map(_letters, values)) == header:
+        if not written or written.startswith("# ") or list(map(letters, values)) == header:
             continue
-        if any(value.strip() for value in values[len(header) :]):
-            raise BadLine(line, f"{len(values)} values under {len(header)} column names")
+        check_width(line, header, values)
         if reader.line_num > _MAX_ROWS:
             raise BadLine(line, f"more than {_MAX_ROWS:,} rates; keep fewer")
         row = dict(zip(header, values, strict=False))
@@ -64,7 +54,3 @@ def _steps(lines: Iterable[str], first_line: int, delimiter: str) -> list[RateSt
         raise BadLine(first_line, "give two rates or more, at least a second apart")
     lengths_s.append(lengths_s[-1])
     return [RateStep(length, rates[at_s]) for length, at_s in zip(lengths_s, times_s, strict=True)]
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"[^a-z]", "", text.lower())

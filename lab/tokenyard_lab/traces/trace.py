@@ -70,10 +70,7 @@ class Trace:
 
     def at_rate(self, rate_per_s: float) -> "Trace":
         """Unless it is regenerated, time is stretched or squeezed, so bursts keep their shape."""
-        if not 0 < rate_per_s < math.inf:
-            raise TraceError(
-                f"cannot replay at {rate_per_s} requests a second: give a rate above 0"
-            )
+        check_rate(rate_per_s)
         if self.regenerate:
             return self.regenerate(rate_per_s)
         scale = self.rate_per_s / rate_per_s
@@ -84,3 +81,8 @@ class Trace:
             for one in self.requests
         ]
         return replace(self, requests=requests)
+
+
+def check_rate(rate_per_s: float) -> None:
+    if not 0 < rate_per_s < math.inf:
+        raise TraceError(f"cannot replay at {rate_per_s} requests a second: give a rate above 0")

@@ -9,9 +9,9 @@ import httpx
 from tokenyard_core.kube.client import Client
 from tokenyard_core.kube.mirror import Mirror
 from tokenyard_core.kube.resources import GATEWAY_PODS, Object, admin_port, is_serving, pod_url
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_core.wire.demand import ModelDemand
 from tokenyard_core.wire.demand.polling import PATIENCE_S, POLL_S, DemandFeed
-from tokenyard_operator.cluster.store import wait_at_most
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from tokenyard_core.kube.resources import QUARANTINE_LABEL, Object, condition_of
 from tokenyard_core.latency.gpu_catalogue import find_gpu
 from tokenyard_core.specs import GPUPool
 from tokenyard_core.specs.status import NodeType
-from tokenyard_operator.cluster.pods import amounts_of, number_in
+from tokenyard_operator.cluster.fields import amounts_of, number_in
 
 _PRODUCT_LABELS = (
     "nvidia.com/gpu.product",

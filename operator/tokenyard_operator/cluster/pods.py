@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from datetime import datetime
 from typing import Self
 
 import msgspec
-from kubernetes.utils import parse_quantity
 
 from tokenyard_core.kube.resources import (
     CONFIG_ANNOTATION,
@@ -30,12 +28,14 @@ from tokenyard_core.kube.resources import (
 )
 from tokenyard_core.wire.host import Endpoint, HostConfig
 from tokenyard_operator.cluster import kinds
+from tokenyard_operator.cluster.fields import number_in, requests_of, unix_time
 
 DELETION_COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
 FIRST_TO_GO = "-1000"
 """A ReplicaSet that shrinks removes, of its ready pods, those that cost least."""
 
 _KUEUE_GATE, _KUEUE_LABEL = "kueue.x-k8s.io/admission", "kueue.x-k8s.io/queue-name"
+_RESTARTS_OF_A_LOOP = 2
 _CONFIG_ERRORS = {"CreateContainerConfigError", "CreateContainerError"}
 _IMAGE_ERRORS = {
     "ErrImageNeverPull",
@@ -55,6 +55,10 @@ class Container:
     restarts: int
     state: Object
     last_exit: Object
+
+    @property
+    def is_crash_looping(self) -> bool:
+        return self.restarts >= _RESTARTS_OF_A_LOOP
 
     @property
     def lacks_image(self) -> bool:
@@ -247,15 +251,6 @@ def revision_of(pod: Object) -> str:
     return str(pod["metadata"].get("annotations", {}).get(kinds.REVISION_ANNOTATION, ""))
 
 
-def number_in(marks: Mapping[str, str], key: str) -> int | None:
-    text = marks.get(key, "")
-    return int(text) if text.isdecimal() and len(text) < 19 else None
-
-
-def unix_time(text: str) -> float:
-    return datetime.fromisoformat(text).timestamp()
-
-
 def _runs(status: Object) -> dict[str, tuple[float, float | None]]:
     runs = {}
     for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
@@ -276,19 +271,3 @@ def _sidecar_port(pod_spec: Object) -> int | None:
 def _sidecar_arguments(pod_spec: Object) -> tuple[str, ...]:
     found = (it for it in pod_spec.get("initContainers", ()) if it["name"] == SIDECAR_CONTAINER)
     return tuple(word for each in found for word in each.get("args", ()))
-
-
-def requests_of(pod_spec: Object) -> dict[str, float]:
-    total: dict[str, float] = {}
-    for container in pod_spec["containers"]:
-        asked = container.get("resources", {})
-        for name, amount in amounts_of(asked.get("limits", {}) | asked.get("requests", {})).items():
-            total[name] = total.get(name, 0) + amount
-    return total
-
-
-def amounts_of(quantities: Object) -> dict[str, float]:
-    return {
-        name: float(parse_quantity(quantity))  # type: ignore[no-untyped-call]
-        for name, quantity in quantities.items()
-    }

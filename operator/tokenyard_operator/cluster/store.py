@@ -1,7 +1,5 @@
 """The latest known state of one kind of object."""
 
-import asyncio
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
@@ -56,9 +54,3 @@ class ObjectStore(Generic[T]):
 
     def _version_of(self, key: Key) -> int:
         return self._versions.get(key, self._listed_version)
-
-
-async def wait_at_most(event: asyncio.Event, timeout_s: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            await event.wait()

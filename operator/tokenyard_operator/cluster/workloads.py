@@ -18,13 +18,8 @@ from tokenyard_core.kube.resources import (
 )
 from tokenyard_operator.cluster import kinds
 from tokenyard_operator.cluster.drift import Applied
-from tokenyard_operator.cluster.pods import (
-    HostMarks,
-    number_in,
-    requests_of,
-    revision_of,
-    unix_time,
-)
+from tokenyard_operator.cluster.fields import number_in, requests_of, unix_time
+from tokenyard_operator.cluster.pods import HostMarks, revision_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,1 @@
-"""Turns resources into Kubernetes objects. Pure."""
+"""RolloutTurns resources into Kubernetes objects. Pure."""

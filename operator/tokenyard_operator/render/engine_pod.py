@@ -31,7 +31,7 @@ from tokenyard_operator.cluster.installation import Installation
 from tokenyard_operator.cluster.kinds import MANAGED_BY, REVISION_ANNOTATION
 from tokenyard_operator.render import (
     devices,
-    host_resources,
+    engine_resources,
     kv_cache,
     multi_node,
     objects,
@@ -91,7 +91,7 @@ def pod_template(blueprint: Blueprint, pool: GPUPool, installation: Installation
     devices.count_claimed(template, pool, _gpus_per_pod(model))
     is_off_gpus = model.engine.needs_gpu and not devices.pod_gpus(template, pool)
     overrides = (model.spec.pod_template or {}).get("spec") or {}
-    host_resources.yield_to_user(pod, overrides, is_off_gpus=is_off_gpus)
+    engine_resources.yield_to_user(pod, overrides, is_off_gpus=is_off_gpus)
     if model.spec.split.nodes > 1:
         multi_node.spread_terms(pod)  # Each group adds its own, so there must be a list.
     else:
@@ -111,10 +111,6 @@ def check(model: Model) -> None:
     """Raises the `RenderError` that it would meet in any cluster."""
     anywhere = Installation(root_key="", image="tokenyard", ray_image="ray")
     pod_template(Blueprint(model), objects.ANY_NODE, anywhere)
-
-
-def revision_of(template: Object) -> str:
-    return str(template["metadata"]["annotations"][REVISION_ANNOTATION])
 
 
 def _default_template(blueprint: Blueprint, pool: GPUPool, installation: Installation) -> Object:
@@ -229,7 +225,7 @@ def _engine_container(
         container["resources"] = own_image.resources()
     else:
         keeps_download = weights.is_downloaded(model) and not weights.is_cache_shared(model, pool)
-        container["resources"] = host_resources.for_engine(
+        container["resources"] = engine_resources.for_engine(
             engine, launch, blueprint.facts, _gpus_per_pod(model), keeps_download=keeps_download
         )
     return container

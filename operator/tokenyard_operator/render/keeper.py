@@ -11,7 +11,7 @@ from tokenyard_core.specs import Model
 from tokenyard_operator.cluster.drift import digest
 from tokenyard_operator.cluster.kinds import KEEPER_LABEL, KEY_DIGEST_ANNOTATION
 from tokenyard_operator.cluster.nodes import NodeHardware
-from tokenyard_operator.render import facts_job, host_resources, objects, own_image, weights
+from tokenyard_operator.render import engine_resources, facts_job, objects, own_image, weights
 
 IMAGE_CONTAINER = "image"
 _INHERITED = (*facts_job.INHERITED, "tolerations", "imagePullSecrets")
@@ -25,7 +25,7 @@ def disk_bytes(template: Object, facts: ModelFacts) -> int:
     volumes = {each["name"]: each for each in template["spec"]["volumes"]}
     mounts = weights.fetch_container(template["spec"])["volumeMounts"]
     cache = next(each["name"] for each in mounts if each["mountPath"] == weights.CACHE_PATH)
-    return host_resources.disk_gib(facts) * 2**30 if "emptyDir" in volumes[cache] else 0
+    return engine_resources.disk_gib(facts) * 2**30 if "emptyDir" in volumes[cache] else 0
 
 
 def service(owner: Object, model: Model) -> Object:

@@ -18,6 +18,7 @@ from tokenyard_core.kube.client import ApiError, Client
 from tokenyard_core.kube.credentials import ConfigurationError, Credentials
 from tokenyard_core.kube.mirror import Mirror
 from tokenyard_core.kube.resources import NODES, Object
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_runtime.gpu.dcgm import read_dcgm
 from tokenyard_runtime.gpu.injection import DRILL, PretendGpu
 from tokenyard_runtime.gpu.log_tail import Follower, follow
@@ -97,9 +98,7 @@ class _Agent:
                 self._changed.clear()
                 if node := self._mirror.items.get(self._key):
                     await self._look(watcher, node)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(LOOK_EVERY_S):
-                        await self._changed.wait()
+                await wait_at_most(self._changed, LOOK_EVERY_S)
             mirroring.result()
 
     def _watcher(self, ledger: OpenFindings) -> GpuWatcher:

@@ -6,6 +6,7 @@ import logging
 import time
 from functools import partial
 
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.tenancy.quotas.book import CHANNEL, QuotaBook, QuotaDecision, Waiter
 from tokenyard_gateway.tenancy.quotas.quota import Quota, Reservation
@@ -78,9 +79,7 @@ class QuotaGate:
                 if message := self.book.write(self.now()):
                     channel.send(message)
                 pause_s = _BUSY_TICK_S if self.book.has_waiters else _IDLE_TICK_S
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(pause_s):
-                        await self._stirred.wait()
+                await wait_at_most(self._stirred, pause_s)
 
     async def _count_others(self, find_peers: FindPeers) -> None:
         """Otherwise one that starts while Redis is down would allow the whole of every limit."""

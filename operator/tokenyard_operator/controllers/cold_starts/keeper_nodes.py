@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from tokenyard_core.kube.resources import Object
+from tokenyard_operator.cluster.fields import requests_of
 from tokenyard_operator.cluster.nodes import NodeHardware
-from tokenyard_operator.cluster.pods import Pod, requests_of
+from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.controllers.packing.seats import Seating
 
 DISK = "ephemeral-storage"

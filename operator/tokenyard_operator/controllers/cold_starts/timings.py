@@ -6,7 +6,8 @@ from tokenyard_core.engines import LogReading
 from tokenyard_core.kube.resources import ENGINE_CONTAINER, Object
 from tokenyard_core.specs import Model
 from tokenyard_operator.cluster.events import timestamp
-from tokenyard_operator.cluster.pods import Pod, unix_time
+from tokenyard_operator.cluster.fields import unix_time
+from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.controllers.model.diagnosis import LogQuery, Logs
 from tokenyard_operator.controllers.model.workload import Workload
 from tokenyard_operator.render.weights import FETCH_CONTAINER

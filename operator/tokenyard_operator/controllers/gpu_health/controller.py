@@ -9,9 +9,9 @@ from tokenyard_core.kube.client import ApiError
 from tokenyard_core.kube.mirror import Mirror
 from tokenyard_core.kube.resources import ENGINE_PODS, NODES
 from tokenyard_core.specs import GPUPool
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_operator.cluster.events import Event
 from tokenyard_operator.cluster.pods import HostPod
-from tokenyard_operator.cluster.store import wait_at_most
 from tokenyard_operator.controllers.context import ControllerContext
 from tokenyard_operator.controllers.gpu_health.decisions import (
     EnginePod,

@@ -22,6 +22,7 @@ from tokenyard_operator.cluster.conditions import Condition
 from tokenyard_operator.cluster.custom_resources import Invalid
 from tokenyard_operator.cluster.installation import Installation
 from tokenyard_operator.cluster.nodes import NodeHardware, node_type
+from tokenyard_operator.cluster.pods import revision_of
 from tokenyard_operator.cluster.state import Cluster
 from tokenyard_operator.controllers.model import sizing, usable_pools
 from tokenyard_operator.controllers.model.diagnosis import Diagnosis, ReadyReason
@@ -157,7 +158,7 @@ def _admit(
         model=model,
         offerings={each.name: each for each, _ in rendered},
         templates={each.name: template for each, template in rendered},
-        revisions={each.name: engine_pod.revision_of(template) for each, template in rendered},
+        revisions={each.name: revision_of(template) for each, template in rendered},
         missing_cache=_why_no_cache(workload, use.name, context.cluster)
         if (use := model.spec.kv_cache) and not blueprint.cache
         else None,

@@ -24,13 +24,13 @@ from tokenyard_core.kube.resources import (
     key_of,
 )
 from tokenyard_core.served_names import served_name
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_core.wire.demand import prefill_name
 from tokenyard_core.wire.demand.polling import POLL_S
 from tokenyard_operator.cluster.custom_resources import CustomResource
 from tokenyard_operator.cluster.kinds import KEEPER_PODS
 from tokenyard_operator.cluster.nodes import NodeHardware
 from tokenyard_operator.cluster.pods import DELETION_COST_ANNOTATION, FIRST_TO_GO, HostPod, Pod
-from tokenyard_operator.cluster.store import wait_at_most
 from tokenyard_operator.cluster.writes import Writes
 from tokenyard_operator.controllers.cold_starts.keepers import KeeperChanges
 from tokenyard_operator.controllers.cold_starts.writer import KeeperWriter

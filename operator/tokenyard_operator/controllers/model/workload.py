@@ -23,8 +23,6 @@ from tokenyard_operator.controllers.model.role import ReplicaState
 from tokenyard_operator.controllers.model.rollout.record import RolloutRecord
 from tokenyard_operator.render import objects
 
-_RESTARTS_OF_A_LOOP = 2
-
 
 class Placement(NamedTuple):
     pool: str
@@ -142,9 +140,7 @@ class Workload:
                 ready_at=pod.ready_at,
                 node=pod.node,
                 is_unschedulable=pod.unschedulable is not None,
-                is_crash_looping=any(
-                    each.restarts >= _RESTARTS_OF_A_LOOP for each in pod.unready_containers
-                ),
+                is_crash_looping=any(each.is_crash_looping for each in pod.unready_containers),
                 cannot_start=any(
                     it.lacks_image or it.is_misconfigured for it in pod.unready_containers
                 ),

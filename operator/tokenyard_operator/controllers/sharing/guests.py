@@ -12,10 +12,9 @@ from tokenyard_operator.cluster.nodes import NodeHardware
 from tokenyard_operator.controllers.model.admission import Findings, RenderedRole
 from tokenyard_operator.controllers.model.diagnosis import Diagnosis, ReadyReason
 from tokenyard_operator.controllers.model.role import RunnableRole
-from tokenyard_operator.render import host_endpoint, host_pod, weights
+from tokenyard_operator.render import engine_resources, host_endpoint, host_pod, weights
 from tokenyard_operator.render.overrides import RenderError
 
-_DISK_MARGIN = 1.1
 _SHARE_OF_NODE_MEMORY = 0.7
 """The rest is for the node's other pods."""
 
@@ -74,7 +73,7 @@ class RenderedGuest:
         is_kept = weights.is_downloaded(model) and not weights.is_cache_shared(
             model, self.pool(pool)
         )
-        return facts.download_bytes * _DISK_MARGIN if facts and is_kept else 0.0
+        return engine_resources.disk_bytes(facts) if facts and is_kept else 0.0
 
 
 def with_guest(

@@ -21,12 +21,13 @@ from tokenyard_core.wire.host import Endpoint
 from tokenyard_operator.cluster import kinds
 from tokenyard_operator.cluster.installation import Installation
 from tokenyard_operator.cluster.nodes import NodeHardware
+from tokenyard_operator.cluster.pods import revision_of
 from tokenyard_operator.cluster.state import Cluster
 from tokenyard_operator.cluster.writes import Removal
 from tokenyard_operator.controllers.model.workload import Workload
 from tokenyard_operator.controllers.sharing.guests import RenderedGuest
 from tokenyard_operator.controllers.sharing.live_hosts import HostStates, LiveHost, live_hosts
-from tokenyard_operator.render import engine_pod, host_endpoint, host_pod, own_image
+from tokenyard_operator.render import host_endpoint, host_pod, own_image
 from tokenyard_operator.render.host_pod import HostNeeds
 from tokenyard_operator.render.weights import DEFAULT_SOURCE_SECRET
 
@@ -225,7 +226,7 @@ class HostPlanner:
         group, pool = host.controller.host.group, host.controller.pool
         if host.pod is None or (guest := self._renderer(group, pool)) is None:
             return False
-        is_same = host.pod.revision == engine_pod.revision_of(guest.template(pool))
+        is_same = host.pod.revision == revision_of(guest.template(pool))
         return not (is_same and self._mounts(group) <= host.pod.host.mounts)
 
     def _must_restart(self, host: LiveHost) -> bool:

@@ -13,7 +13,6 @@ from tokenyard_operator.cluster.workloads import ReplicaSet
 HostStates = Mapping[str, HostState]
 """By the pod's uid."""
 
-_RESTARTS_OF_A_LOOP = 2
 _STARTED = ("awake", "draining", "asleep", "waking")
 
 
@@ -43,7 +42,7 @@ class LiveHost:
             return self.controller.create_failure is not None
         containers = self.pod.unready_containers
         return self.pod.unschedulable is not None or any(
-            it.restarts >= _RESTARTS_OF_A_LOOP or it.lacks_image for it in containers
+            it.is_crash_looping or it.lacks_image for it in containers
         )
 
     @property

@@ -7,7 +7,7 @@ import pytest
 from tests.support.model_configs import LLAMA_8B, facts_of
 from tests.support.planned_cluster import SOURCE, World
 from tokenyard_core.kube.resources import KV_IDENTITY_ANNOTATION, WEIGHTS_ANNOTATION
-from tokenyard_operator.render.engine_pod import revision_of
+from tokenyard_operator.cluster.pods import revision_of
 
 FIRST, PUSHED = "a" * 40, "b" * 40
 

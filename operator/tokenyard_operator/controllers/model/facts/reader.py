@@ -18,8 +18,9 @@ from tokenyard_core.kube.resources import Key, Object, condition_of, key_of
 from tokenyard_core.sources.errors import FetchError, Reason
 from tokenyard_core.sources.selection import Want
 from tokenyard_operator.cluster.drift import DIGEST_ANNOTATION
+from tokenyard_operator.cluster.fields import unix_time
 from tokenyard_operator.cluster.kinds import JOBS, PODS, SECRETS
-from tokenyard_operator.cluster.pods import Pod, unix_time
+from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.controllers.context import ControllerContext
 from tokenyard_operator.controllers.model.facts.requests import (
     POD_FAILED,

@@ -31,7 +31,7 @@ from tokenyard_operator.controllers.model.role import ReplicaState
 from tokenyard_operator.controllers.model.role_changes import (
     converge,
 )
-from tokenyard_operator.controllers.model.rollout.imposed import Role, Turns
+from tokenyard_operator.controllers.model.rollout.imposed import Role, RolloutTurns
 from tokenyard_operator.controllers.model.rollout.offering_changes import PlanContext
 from tokenyard_operator.controllers.model.status import (
     RoleReport,
@@ -85,7 +85,7 @@ def plan(
     for workload in (role for roles in models for role in roles):
         admitted.add(workload)
     scaling = scale(cluster, installation, known, [it[0] for it in models], admitted, now_s)
-    turns = Turns(admitted.runnable, scaling.decisions, now_s)
+    turns = RolloutTurns(admitted.runnable, scaling.decisions, now_s)
     failing, replacements = _unhealthy(turns.in_order(), known, now_s)
     reports = _reports(models, admitted, scaling, turns, installation, known, now_s)
 
@@ -132,7 +132,7 @@ def _reports(
     models: Sequence[Sequence[Workload]],
     admitted: AdmittedRoles,
     scaling: ClusterScaling,
-    turns: Turns,
+    turns: RolloutTurns,
     installation: Installation,
     known: PlanInputs,
     now: float,

@@ -42,7 +42,7 @@ class Pace:
     """What its keeper is still fetching for the new pods."""
 
 
-class Turns:
+class RolloutTurns:
     """Which Models may roll. `plan` makes one in each pass, and tells it who has begun."""
 
     def __init__(

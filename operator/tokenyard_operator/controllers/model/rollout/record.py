@@ -13,7 +13,7 @@ from tokenyard_core.kube.resources import Object
 from tokenyard_operator.cluster.custom_resources import ObservedModel
 from tokenyard_operator.cluster.drift import digest
 from tokenyard_operator.cluster.events import timestamp
-from tokenyard_operator.cluster.pods import unix_time
+from tokenyard_operator.cluster.fields import unix_time
 
 _NOT_IN_PODS = ("pools", "replicas", "scaling", "slo", "policy", "minPromptTokens")
 """Editing these asks for no restart. Most are ways to make room for a rollout that waits."""

@@ -59,9 +59,13 @@ def for_engine(
     return {"requests": requests, "limits": limits}
 
 
-def disk_gib(facts: ModelFacts) -> int:
+def disk_bytes(facts: ModelFacts) -> float:
     """For one download."""
-    return math.ceil(facts.download_bytes * _DISK_MARGIN / _GIB)
+    return facts.download_bytes * _DISK_MARGIN
+
+
+def disk_gib(facts: ModelFacts) -> int:
+    return math.ceil(disk_bytes(facts) / _GIB)
 
 
 def yield_to_user(pod: Object, overrides: Object, *, is_off_gpus: bool) -> None:
