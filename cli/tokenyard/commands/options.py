@@ -43,14 +43,15 @@ OidcIssuers = Annotated[
     typer.Option(metavar="URL", help="An issuer whose tokens count as Tenants' keys. Repeatable."),
 ]
 OidcAudience = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="The `aud` of those tokens.")
+    str | None,
+    typer.Option(metavar="TEXT", help="The `aud` that tokens of an --oidc-issuer must have."),
 ]
 FilesUrl = Annotated[
     str | None,
     typer.Option(
         "--files",
         metavar="URL",
-        help="Keeps batches and their files: a folder, s3:// or gs://.",
+        help="Where batches and their files are kept: a folder, s3:// or gs://.",
         show_default="in the state folder",
     ),
 ]
@@ -80,11 +81,13 @@ ApiKey = Annotated[
     str | None, typer.Option(envvar="TOKENYARD_API_KEY", help="The endpoint's API key.")
 ]
 TraceSource = Annotated[
-    str, typer.Option(help="A Mooncake or Azure file, or chat, shared-prompt, agents or coding.")
+    str, typer.Option(help="A trace file, or a generator: chat, shared-prompt, agents or coding.")
 ]
 Requests = Annotated[
     int | None,
-    typer.Option(min=1, help="Replay only this many.", show_default="a whole file, or enough"),
+    typer.Option(
+        min=1, help="Replay only this many.", show_default="all of a file; generators choose"
+    ),
 ]
 Rates = Annotated[
     list[float] | None,

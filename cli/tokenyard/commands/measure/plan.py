@@ -28,7 +28,7 @@ def plan(
     model: Annotated[str | None, Option(help="Plan only this Model.", show_default="all")] = None,
     trace: Annotated[
         str | None,
-        Option(help="A Mooncake or Azure file, or chat, shared-prompt, agents or coding."),
+        Option(help="A trace file, or a generator: chat, shared-prompt, agents or coding."),
     ] = None,
     rate: Annotated[
         float | None, Option(help="Requests a second.", show_default="the trace's own")
@@ -48,7 +48,10 @@ def plan(
     requests: Annotated[
         int | None,
         Option(
-            min=2, max=1_000_000, help="Simulate this many.", show_default="a whole file, or enough"
+            min=2,
+            max=1_000_000,
+            help="Simulate this many.",
+            show_default="all of a file; generators choose",
         ),
     ] = None,
     slo_ttft: Annotated[str | None, Option(help="In place of the Model's slo.ttft.")] = None,

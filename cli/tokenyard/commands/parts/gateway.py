@@ -65,7 +65,7 @@ def gateway(
         str | None, Option(envvar="TOKENYARD_BACKEND_API_KEY", help="The engines' API key.")
     ] = None,
     stored_responses: Annotated[
-        bool, Option("--stored-responses", help="The engines keep Responses API answers.")
+        bool, Option("--stored-responses", help="Say that the engines store responses.")
     ] = False,
     kubernetes: Annotated[
         bool, Option("--kubernetes", help="Serve the cluster's Models, in place of --backend.")
@@ -75,18 +75,31 @@ def gateway(
     ] = False,
     file: Annotated[
         list[Path] | None,
-        Option("--file", "-f", metavar="FILE", help="With --backend, Tenants and ModelRoutes."),
+        Option("--file", "-f", metavar="FILE", help="Tenants and ModelRoutes, for --backend."),
     ] = None,
     state_dir: Annotated[
         Path | None,
-        Option(file_okay=False, help="Keeps usage. With -f or --redis, as for `tokenyard up`."),
+        Option(
+            file_okay=False,
+            help="The folder that keeps usage.",
+            show_default="with -f or --redis, that of `tokenyard up`",
+        ),
     ] = None,
     files_url: FilesUrl = None,
-    files_limit: Annotated[int, _size("The most that a tenant keeps there.")] = _default("10GiB"),
+    files_limit: Annotated[int, _size("The most that a tenant may store in --files.")] = _default(
+        "10GiB"
+    ),
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="For clients. 0 picks a free one.")] = 8080,
+    port: Annotated[
+        int, Option(min=0, max=65535, help="The endpoint's port; 0 picks a free one.")
+    ] = 8080,
     admin_port: Annotated[
-        int, Option(min=0, max=65535, help="For probes and metrics. 0 picks a free one.")
+        int,
+        Option(
+            min=0,
+            max=65535,
+            help="The port of probes, metrics and the dashboard; 0 picks a free one.",
+        ),
     ] = 0,
     policy: Annotated[
         str | None, Option(help="Routing policy for models that name none.", show_default="slo")
@@ -95,22 +108,38 @@ def gateway(
     slo_tpot: Annotated[float | None, _duration("Target time per later token.")] = None,
     redis: Annotated[
         str | None,
-        Option(metavar="URL", envvar="TOKENYARD_REDIS_URL", help="Lets gateways route as one."),
+        Option(
+            metavar="URL",
+            envvar="TOKENYARD_REDIS_URL",
+            help="Where gateways share load, limits and usage.",
+        ),
     ] = None,
     cors_origin: CorsOrigins = None,
     oidc_issuer: OidcIssuers = None,
     oidc_audience: OidcAudience = None,
     max_body_size: Annotated[int, _size("The largest request body.")] = _default("64MiB"),
     body_memory: Annotated[
-        int | None, _size("The most held in bodies at once: by default 512MiB, or one body.")
+        int | None,
+        _size("Memory for all open bodies. Default: 512MiB, or --max-body-size if larger."),
     ] = None,
-    connect_timeout: Annotated[float, _duration("For connecting to a pod.")] = _default("5s"),
-    first_token_timeout: Annotated[float, _duration("For a pod's first token.")] = _default("5m"),
-    idle_timeout: Annotated[float, _duration("For each later token.")] = _default("60s"),
-    wake_timeout: Annotated[float, _duration("For a sleeping model to start.")] = _default("10m"),
-    flex_wait: Annotated[float, _duration("For room for a flex request.")] = _default("5m"),
+    connect_timeout: Annotated[
+        float, _duration("How long to wait for a connection to a pod.")
+    ] = _default("5s"),
+    first_token_timeout: Annotated[
+        float, _duration("How long to wait for a pod's first token.")
+    ] = _default("5m"),
+    idle_timeout: Annotated[float, _duration("How long to wait for each later token.")] = _default(
+        "60s"
+    ),
+    wake_timeout: Annotated[float, _duration("How long to wait for a sleeping model.")] = _default(
+        "10m"
+    ),
+    flex_wait: Annotated[float, _duration("How long a flex request waits for room.")] = _default(
+        "5m"
+    ),
     keep_alive: Annotated[
-        float, _duration("Between a silent stream's keep-alives; 0s sends none.", zero=True)
+        float,
+        _duration("The time between a silent stream's keep-alives; 0s sends none.", zero=True),
     ] = _default("15s"),
     drain_delay: Annotated[
         float, _duration("How long to keep accepting after SIGTERM.", zero=True)
