@@ -12,7 +12,7 @@ from tokenyard_gateway.batches.sending import Outlet
 from tokenyard_gateway.batches.uploads import MAX_FORM_BYTES
 from tokenyard_gateway.batches.worker import Worker
 from tokenyard_gateway.discovery.source import ServedModel
-from tokenyard_gateway.fleet.registry import Catalogue
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.protocol.endpoints import POST_ENDPOINTS
 from tokenyard_gateway.proxy.accounting import Accountant
 from tokenyard_gateway.proxy.dispatch import Dispatcher

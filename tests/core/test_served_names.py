@@ -19,7 +19,7 @@ from tokenyard_core.manifests import File, load, warnings
 from tokenyard_core.served_names import NameClaim, served_name, served_names
 from tokenyard_core.specs import Adapter, Model, ModelRoute
 from tokenyard_gateway.discovery.kubernetes import KubernetesSource
-from tokenyard_gateway.fleet.registry import Catalogue
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.telemetry.metrics import Metrics
 from tokenyard_operator.controllers import model_route

@@ -7,7 +7,7 @@ from dataclasses import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenyard_gateway.discovery.source import ServedModel
-from tokenyard_gateway.fleet import registry
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.pacing import paced
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.telemetry.metrics import Metrics
@@ -21,8 +21,8 @@ async def test_other_tasks_run_during_long_work():
 
 
 async def test_an_edit_of_every_model_is_spread_over_turns_and_the_last_one_wins(monkeypatch):
-    monkeypatch.setattr(registry, "_UPDATE_TURN_S", 1e-4)
-    catalogue = registry.Catalogue(Settings(), Metrics())
+    monkeypatch.setattr("tokenyard_gateway.fleet.catalogue._UPDATE_TURN_S", 1e-4)
+    catalogue = Catalogue(Settings(), Metrics())
     models = [ServedModel(f"m{number}", ()) for number in range(200)]
     for ttft_s in None, 1.0, 2.0:
         catalogue.publish([replace(each, slo_ttft_s=ttft_s) for each in models])

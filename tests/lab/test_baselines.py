@@ -10,7 +10,7 @@ from tokenyard_lab.baselines import BASELINES
 def choice(rule, loads, cached_share, load_tokens=10):
     """Where a prompt goes when `warm` holds that share of it, given each one's streams."""
     router, request = router_for(loads, BASELINES[rule]), prompt(256, topic=1)
-    router.report_cache("warm", stored=request.blocks[: round(16 * cached_share)])
+    router.replicas.report_cache("warm", stored=request.blocks[: round(16 * cached_share)])
     for name, load in loads.items():
         for _ in range(load):
             router.first_token(router.route(prompt(load_tokens), 0.0, only=name), 0.0)
@@ -50,7 +50,7 @@ def test_dynamo_counts_a_shared_prefix_once():
 
 def test_llm_d_trades_a_match_against_the_queue():
     router, request = router_for(["warm", "cold"], BASELINES["llm-d-weighted"]), prompt(256, 1)
-    router.report_cache("warm", stored=request.blocks[:10])
+    router.replicas.report_cache("warm", stored=request.blocks[:10])
     for _ in range(3):
         router.route(prompt(), 0.0, only="warm")
     assert router.route(request, 0.0).replica.name == "cold"

@@ -9,9 +9,9 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tokenyard_core.wire.demand import BackendLoad, GatewayReport, ModelDemand, PoolSpeed
 from tokenyard_core.wire.demand.polling import DEMAND_PATH, WAKES_HEADER
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.model import LiveModel
-from tokenyard_gateway.fleet.registry import Catalogue
 from tokenyard_gateway.pacing import paced
 from tokenyard_gateway.tenancy.api_keys import KeyRing
 

@@ -13,7 +13,7 @@ import xxhash
 from tokenyard_gateway.batches.input_file import OTHER_FORMAT, Line, LineSplitter, read_request
 from tokenyard_gateway.batches.records import Problem
 from tokenyard_gateway.errors import GatewayError, bad_request
-from tokenyard_gateway.fleet.registry import Catalogue
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.pacing import paced
 from tokenyard_gateway.protocol.endpoints import POST_ENDPOINTS
 from tokenyard_gateway.protocol.request import InferenceRequest, parse_request

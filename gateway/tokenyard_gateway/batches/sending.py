@@ -20,8 +20,8 @@ from tokenyard_gateway.batches.records import Batch, owner_of
 from tokenyard_gateway.batches.results import AnswerSink, Result, answered, request_id
 from tokenyard_gateway.batches.store import StoreUnavailableError
 from tokenyard_gateway.errors import INTERNAL_ERROR, GatewayError, unavailable
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.fleet.health import Fault
-from tokenyard_gateway.fleet.registry import Catalogue
 from tokenyard_gateway.protocol.endpoints import POST_ENDPOINTS
 from tokenyard_gateway.proxy.dispatch import Dispatcher
 from tokenyard_gateway.proxy.lifecycle import Outcome

@@ -138,7 +138,7 @@ class Admission:
             if self._router.awaited_contexts.count(tokens) == 1:
                 self._calls.call()
         elif self.awake_since == inf:
-            needed = self._router.context_needed(request, self._longest_context_tokens)
+            needed = self._router.replicas.context_needed(request, self._longest_context_tokens)
             self._meter.needed(needed or 0, self._loop.time())
 
     async def _wait(self, waiting: Waiting) -> InFlightRequest | Refusal:

@@ -31,7 +31,7 @@ class Ejector:
 
     def pods_changed(self) -> None:
         for name, pod in self._pods.items():
-            self._router.set_available(name, pod.health.ejected_for is None)
+            self._router.replicas.set_available(name, pod.health.ejected_for is None)
         if not self._pods_in_service():
             for pod in self._pods.values():
                 self.readmit(pod)
@@ -62,7 +62,7 @@ class Ejector:
         """Eject pods that have silently slowed down, but never so many that under half are left."""
         if now >= self._compare_speeds_at:
             self._compare_speeds_at = now + _COMPARE_SPEEDS_EVERY_S
-            for name in self._router.slow_replicas(now):
+            for name in self._router.replicas.slow_replicas(now):
                 if self._pods_in_service() - 1 >= len(self._pods) / 2:
                     self._eject(self._pods[name], Fault.SLOW, "it is far slower than its peers")
 
@@ -70,14 +70,14 @@ class Ejector:
         # After the colon come the engine's own words, which may quote a prompt.
         _log.warning("Ejected %s of %s: %s", pod.name, self._model, detail.partition(":")[0])
         pod.health.eject(fault, self._loop.time())
-        self._router.set_available(pod.name, False)
+        self._router.replicas.set_available(pod.name, False)
         self._metrics.ejections += 1
 
     def readmit(self, pod: Pod) -> None:
         if pod.health.ejected_for is not None and self._pods.get(pod.name) is pod:
             _log.info("Readmitted %s of %s", pod.name, self._model)
             pod.health.readmit(self._loop.time())
-            self._router.set_available(pod.name, True)
+            self._router.replicas.set_available(pod.name, True)
 
     def withdraw_strike(self, name: str) -> None:
         if (pod := self._pods.get(name)) and pod.health.withdraw_strike():

@@ -84,6 +84,6 @@ class CacheFollower:
         self._report(self._mirror.forget())
 
     def _report(self, change: Change) -> None:
-        self._model.router.report_cache(
+        self._model.router.replicas.report_cache(
             self._pod.name, stored=change.stored, dropped=change.dropped, cleared=change.cleared
         )

@@ -135,7 +135,7 @@ class LiveModel:
         pod = Pod(backend, timeout_s)
         if backend.sidecar_url:
             pool = ConnectionPool(backend.sidecar_url, backend.api_key, timeout_s)
-            pod.sidecar = Sidecar(pool, partial(self.router.report_adapters, backend.name))
+            pod.sidecar = Sidecar(pool, partial(self.router.replicas.report_adapters, backend.name))
         return pod
 
     def backends_changed(self) -> None:

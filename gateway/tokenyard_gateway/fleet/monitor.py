@@ -74,7 +74,7 @@ class PodMonitor:
         pod = self._pod
         # To a gateway that cannot see its steps, a whole prefill is one.
         chunk_tokens = _LARGEST_CHUNK_TOKENS if self._shows_steps() else inf
-        expected_s = self._model.router.longest_chunk_s(pod.name, chunk_tokens)
+        expected_s = self._model.router.replicas.longest_chunk_s(pod.name, chunk_tokens)
         return pod.health.patience_s(self._loop.time(), expected_s)
 
     def _shows_steps(self) -> bool:
@@ -156,7 +156,10 @@ class PodMonitor:
 
     def _count_savings(self, before: EngineStats, after: EngineStats) -> None:
         if before.hit_tokens and after.hit_tokens:
-            saved_s, token_s = self._pod.saved_s, self._model.router.prefill_token_s(self._pod.name)
+            saved_s, token_s = (
+                self._pod.saved_s,
+                self._model.router.replicas.prefill_token_s(self._pod.name),
+            )
             for tier, tokens in after.hit_tokens.items():
                 added_s = max(tokens - before.hit_tokens[tier], 0) * token_s
                 saved_s[tier] = saved_s.get(tier, 0.0) + added_s

@@ -17,16 +17,16 @@ _MAX_REMEMBERED_GATEWAYS = 1024
 _MAX_TOKENS = 2**31
 
 
-class Message(msgspec.Struct, array_like=True, frozen=True):
+class PeerMessage(msgspec.Struct, array_like=True, frozen=True):
     gateway_id: str
     number: int
     by_model: Mapping[str, Updates]
 
 
-_decode = msgspec.msgpack.Decoder(Message).decode
+_decode = msgspec.msgpack.Decoder(PeerMessage).decode
 
 
-class Correspondence:
+class PeerCodec:
     """One gateway's side of the channel, for the life of its process."""
 
     def __init__(self) -> None:
@@ -38,9 +38,9 @@ class Correspondence:
 
     def write(self, by_model: Mapping[str, Updates]) -> bytes:
         self._sent += 1
-        return msgspec.msgpack.encode(Message(self._gateway_id, self._sent, by_model))
+        return msgspec.msgpack.encode(PeerMessage(self._gateway_id, self._sent, by_model))
 
-    def read(self, data: bytes) -> Message | None:
+    def read(self, data: bytes) -> PeerMessage | None:
         """None for this gateway's own, and for one that was overtaken. ValueError for garbage."""
         if data.startswith(self._own_id, 1):  # After the array's one-byte header.
             return None
@@ -55,7 +55,7 @@ class Correspondence:
         return message
 
 
-def _checked(data: bytes) -> Message:
+def _checked(data: bytes) -> PeerMessage:
     if len(data) > _MAX_MESSAGE_BYTES:
         raise ValueError(f"it has {len(data):,} bytes")
     try:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping
 
 from tokenyard_gateway.fleet.model import LiveModel
-from tokenyard_gateway.fleet.peer_messages import CHANNEL, Correspondence
+from tokenyard_gateway.fleet.peer_messages import CHANNEL, PeerCodec
 from tokenyard_gateway.transport.redis_channel import RedisChannel
 
 _log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class PeerLink:
 
     def __init__(self, redis_url: str, models: Mapping[str, LiveModel]) -> None:
         self._models = models
-        self._correspondence = Correspondence()
+        self._codec = PeerCodec()
         self._clock = asyncio.get_running_loop().time
         self._warn_at = 0.0
         self.channel = RedisChannel(redis_url, CHANNEL, self._hear, "Routing")
@@ -42,12 +42,12 @@ class PeerLink:
             by_model = {name: updates for name, updates in drained.items() if updates}
             if by_model or now >= heartbeat_at or not self.channel.connected:
                 heartbeat_at = now + _HEARTBEAT_S
-                self.channel.send(self._correspondence.write(by_model))
+                self.channel.send(self._codec.write(by_model))
 
     def _hear(self, data: bytes) -> None:
         now = self._clock()
         try:
-            message = self._correspondence.read(data)
+            message = self._codec.read(data)
         except ValueError as error:
             if now >= self._warn_at:
                 self._warn_at = now + _WARN_EVERY_S

@@ -34,7 +34,7 @@ class RetryBudget:
         return True
 
 
-class Attempts:
+class RequestFailures:
     """The failures of one request."""
 
     def __init__(self) -> None:

@@ -139,7 +139,10 @@ class SequentialPrefill(RemotePrefill):
         # Each pod would fetch a URL for itself, and might get another picture.
         if request.prompt.media_hosts:
             return
-        if self._decode.router.uncached_tokens(route) < self._decode.spec.min_prefill_tokens:
+        if (
+            self._decode.router.replicas.uncached_tokens(route)
+            < self._decode.spec.min_prefill_tokens
+        ):
             self._prefill.metrics.count_remote_prefill("skipped")
             return
         limits = request.endpoint.limit_fields

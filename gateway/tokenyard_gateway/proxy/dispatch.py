@@ -3,7 +3,7 @@
 import asyncio
 
 from tokenyard_gateway.errors import INTERNAL_ERROR, GatewayError, bad_request, unavailable
-from tokenyard_gateway.fleet.registry import Catalogue
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.protocol.endpoints import STORED_RESPONSE, Api, Endpoint
 from tokenyard_gateway.protocol.media_urls import check_hosts
 from tokenyard_gateway.protocol.request import InferenceRequest, parse_request

@@ -10,7 +10,7 @@ from tokenyard_core.wire.demand import prompt_class
 from tokenyard_core.wire.request_record import CLIENT_LEFT
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.fleet.health import Fault
-from tokenyard_gateway.fleet.retries import Attempts
+from tokenyard_gateway.fleet.retries import RequestFailures
 from tokenyard_gateway.protocol.endpoints import Api
 from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.protocol.service_tier import SAYS_FLEX
@@ -197,7 +197,7 @@ class Exchange:
 
     async def _try_pods(self, in_flight: InFlightRequest) -> EngineReply | bytes:
         """Returns a whole reply, or the last events of a stream."""
-        failures: Attempts | None = None
+        failures: RequestFailures | None = None
         detours: list[str] = []
         rerouted: InFlightRequest | None
         while True:
@@ -228,7 +228,7 @@ class Exchange:
             except AttemptFailedError as failure:
                 self._model.ejector.pod_failed(attempt.pod, failure.fault, str(failure))
                 self._prepare_retry()
-                failures = failures or Attempts()
+                failures = failures or RequestFailures()
                 restarts = self._may_await_restart(attempt) and await attempt.engine_restarts()
                 if not (rerouted := self._retry(failures, attempt, failure.fault, restarts)):
                     return self._give_up(failures, failure)
@@ -402,7 +402,7 @@ class Exchange:
         return all(it.engine and it.engine.is_stalled for it in others)
 
     def _retry(
-        self, failures: Attempts, attempt: Attempt, fault: Fault, restarts: bool
+        self, failures: RequestFailures, attempt: Attempt, fault: Fault, restarts: bool
     ) -> InFlightRequest | None:
         model, pod = self._model, attempt.pod
         is_out = not model.ejector.in_service(pod)
@@ -426,7 +426,7 @@ class Exchange:
                 model.metrics.retries += 1
         return in_flight
 
-    def _give_up(self, failures: Attempts, failure: AttemptFailedError) -> EngineReply:
+    def _give_up(self, failures: RequestFailures, failure: AttemptFailedError) -> EngineReply:
         """Returns the engine's own error if the client can have it, or raises the gateway's."""
         for name in failures.wrongly_blamed():
             self._model.ejector.withdraw_strike(name)

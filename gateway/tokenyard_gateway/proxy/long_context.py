@@ -25,7 +25,7 @@ def context_to_ask_for(model: LiveModel, route: RoutingRequest, refused_tokens: 
     longest = model.longest_context_tokens
     if route.tier:  # No replica is started for background work.
         longest = max((pod.context_tokens or 0 for pod in model.pods.values()), default=0)
-    needed = model.router.context_needed(route, longest)
+    needed = model.router.replicas.context_needed(route, longest)
     return max(needed, refused_tokens + 1) if needed and longest > refused_tokens else None
 
 

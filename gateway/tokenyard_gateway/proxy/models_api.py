@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from tokenyard_gateway.errors import GatewayError, unavailable
-from tokenyard_gateway.fleet.registry import Catalogue
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.pacing import paced
 from tokenyard_gateway.tenancy.caller import Caller
 from tokenyard_gateway.tenancy.directory import Directory

@@ -1,16 +1,12 @@
 """One model's router. It does no I/O and reads no clock, so a gateway and a simulator share it."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from math import inf
 from random import Random
-from statistics import median
 
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.routing.explain import Explainer
-from tokenyard_gateway.routing.filters import Candidates, context_needed
 from tokenyard_gateway.routing.learning.calibration import Calibration
-from tokenyard_gateway.routing.learning.slow_replicas import slow_replicas
 from tokenyard_gateway.routing.peers.updates import Peers, Updates
 from tokenyard_gateway.routing.planned_shares import PlannedShares
 from tokenyard_gateway.routing.policies import DEFAULT_POLICY, POLICIES
@@ -20,11 +16,9 @@ from tokenyard_gateway.routing.queues.background import BackgroundQueue
 from tokenyard_gateway.routing.queues.lines import Outcomes, Waiting
 from tokenyard_gateway.routing.queues.queue import Queue
 from tokenyard_gateway.routing.queues.tenant_accounts import TenantAccounts
+from tokenyard_gateway.routing.replicas import Replicas
 from tokenyard_gateway.routing.state.block_hashes import whole_blocks
-from tokenyard_gateway.routing.state.kv_tiers import Link, SharedTier
 from tokenyard_gateway.routing.state.overload import Overload
-from tokenyard_gateway.routing.state.prefix_index import PrefixIndex
-from tokenyard_gateway.routing.state.reconciler import Reconciler
 from tokenyard_gateway.routing.state.replica import InFlightRequest, Replica
 from tokenyard_gateway.routing.state.returns import first_token_of
 from tokenyard_gateway.routing.state.sessions import Sessions
@@ -45,7 +39,7 @@ _WAKE_BATCH = 32
 
 
 class Router:
-    """Keeps one model's replicas, and takes each request through filters, queue and policy.
+    """Takes each of one model's requests through filters, queue and policy, to a replica.
 
     A `LiveModel` or a simulated gateway owns one for its whole life.
     """
@@ -61,16 +55,12 @@ class Router:
         self._workload = TrafficStats()
         self._context = RoutingContext(Random(seed), self._workload)
         self._explainer = Explainer(self._context) if explains else None
-        self._index = PrefixIndex()
-        self._sessions = Sessions(self._index)
         self._calibration = Calibration(self._workload)
-        self._replicas: dict[str, Replica] = {}
-        self._reconcilers: dict[str, Reconciler] = {}
-        self._candidates = Candidates(())
-        self._shared: SharedTier | None = None
+        self.replicas = Replicas(self._context, self._calibration)
+        self._sessions = Sessions(self.replicas.index)
         self._shares: PlannedShares | None = None
         overload = Overload()
-        self._peers = Peers(self._replicas, self._calibration, overload, self._sessions)
+        self._peers = Peers(self.replicas.by_name, self._calibration, overload, self._sessions)
         self._accounts = TenantAccounts(self._workload, overload)
         self._queue = Queue(
             self._context, self._accounts, overload, self._calibration, self._rematch
@@ -128,75 +118,25 @@ class Router:
         self._queue.too_long.longest_tokens = tokens
         self._queue.too_long.timeout_s = timeout_s
 
-    def context_needed(self, request: RoutingRequest, most_tokens: int) -> int | None:
-        """For its prompt and answer, or None if that is surely more than `most_tokens`."""
-        return context_needed(self._match(request, 0.0), most_tokens)
-
     def set_asleep(self, wake_timeout_s: float | None, now: float) -> None:
         """Hold each request for up to this long, since a replica will come. None ends that."""
         self._queue.set_asleep(wake_timeout_s, now)
-
-    def set_replicas(self, replicas: Sequence[ReplicaInfo]) -> None:
-        """Keeps what is known of names that stay. Requests on the others still finish cleanly."""
-        infos = {info.name: info for info in replicas}
-        gone = [self._replicas.pop(name) for name in list(self._replicas) if name not in infos]
-        for left in gone:
-            del self._reconcilers[left.name]
-        caches = self._index.resize(
-            add=len(infos) - len(self._replicas), remove=[replica.cache for replica in gone]
-        )
-        for name, info in infos.items():
-            replica = self._replicas.get(name)
-            if replica is None:
-                replica = Replica(info, caches.pop(), self._calibration.speed_for(info))
-                self._replicas[name] = replica
-                self._reconcilers[name] = Reconciler(replica)
-            elif replica.info != info:
-                replica.info, replica.speed = info, self._calibration.speed_for(info)
-                if replica.kv_capacity_tokens == inf:
-                    replica.kv_capacity_tokens = info.kv_capacity_tokens or inf
-            self._size_cache(replica)
-        self._calibration.track(self._replicas.values())
-        self._context.replicas_by_slot = {r.cache.slot: r for r in self._replicas.values()}
-        self._candidates = Candidates(self._replicas.values())
 
     def set_shares(self, shares: Mapping[str, Sequence[float]]) -> None:
         """Follow the autoscaler's plan, if any: each offering's share of each prompt class."""
         if shares != (self._shares.by_offering if self._shares else {}):
             self._shares = PlannedShares(shares, self._context) if shares else None
 
-    def set_available(self, name: str, available: bool) -> None:
-        replica = self._replicas.get(name)
-        if replica is not None and replica.available != available:
-            replica.available = available
-            replica.speed.timings.clear()
-            self._candidates = Candidates(self._replicas.values())
+    def set_replicas(self, replicas: Sequence[ReplicaInfo]) -> None:
+        self.replicas.update(replicas)
 
     def observe(self, name: str, stats: EngineStats, now: float) -> None:
         """Correct a replica's load from its metrics. Call it about once a second."""
         self._peers.forget_silent(now)
-        if replica := self._replicas.get(name):
-            self._reconcilers[name].observe(stats, self._workload.mean_prompt_tokens, now)
-            self._calibration.refresh(replica, now)
-            if stats.tiers:
-                self._shared = self._shared or SharedTier()
-                replica.link = replica.link or Link(self._shared, stats.tiers, now)
-                replica.link.observe(stats.tiers, now)
-            self._size_cache(replica)
+        self.replicas.observe(name, stats, now)
 
-    def report_adapters(
-        self, name: str, loaded: Iterable[str], load_s: float | None = None
-    ) -> None:
-        """Take a sidecar's word for what is loaded, and for how long a load has just taken."""
-        if replica := self._replicas.get(name):
-            replica.adapters.report(loaded, load_s)
-
-    def report_wake(self, name: str, wake_s: float) -> None:
-        """Take a host's word for how long a request would wait for a wake: 0 while it is awake."""
-        if replica := self._replicas.get(name):
-            if wake_s and not replica.wake_s:
-                replica.cache.clear()
-            replica.wake_s = wake_s
+    def snapshot(self) -> list[ReplicaSnapshot]:
+        return self.replicas.snapshot()
 
     def woke(self, sent: InFlightRequest, now: float) -> None:
         """A request has waited for its replica to wake, and is sent only now.
@@ -211,40 +151,6 @@ class Router:
         replica.place(sent, now)
         replica.remember(sent.request.blocks)
 
-    def prefill_token_s(self, name: str) -> float:
-        return replica.speed.model.prefill_token_s if (replica := self._replicas.get(name)) else 0.0
-
-    def longest_chunk_s(self, name: str, chunk_tokens: float) -> float:
-        return replica.longest_chunk_s(chunk_tokens) if (replica := self._replicas.get(name)) else 0
-
-    def slow_replicas(self, now: float) -> list[str]:
-        return [replica.name for replica in slow_replicas(self._candidates.available, now)]
-
-    def uncached_tokens(self, request: RoutingRequest) -> float:
-        """What the best placed replica would have to compute."""
-        matched = self._match(request, 0.0)
-        shared_tokens = matched.shared_tokens * self._shared.trust if self._shared else 0.0
-        cached_tokens = max(matched.prompt_tokens * matched.longest_share(), shared_tokens)
-        return matched.prompt_tokens - cached_tokens
-
-    def report_cache(
-        self,
-        name: str,
-        *,
-        stored: Sequence[int] = (),
-        dropped: Iterable[int] = (),
-        cleared: bool = False,
-    ) -> None:
-        """Take an engine's word for its cache, in hashes from `block_hashes`.
-
-        Applied in the order cleared, dropped, stored. A stored block is no longer evicted by the
-        model: it stays until it is dropped.
-        """
-        if replica := self._replicas.get(name):
-            if cleared:
-                replica.cache.clear()
-            replica.cache.report(stored, dropped)
-
     def route(
         self,
         request: RoutingRequest,
@@ -257,7 +163,7 @@ class Router:
         """Choose a replica, and count the request as its load from this moment."""
         if request.tier:
             return self._route_background(request, now, exclude, only, may_wait)
-        matched = self._match(request, now)
+        matched = self.replicas.match(request, now)
         matched.is_follow_up = self._sessions.is_follow_up(
             request.blocks, request.text_bytes, request.earlier_answers
         )
@@ -269,16 +175,16 @@ class Router:
         may_wait = may_wait and not exclude and only is None
         policy = self._queue.policy
         if only is not None:
-            pinned = self._replicas.get(only)
+            pinned = self.replicas.by_name.get(only)
             replicas = [pinned] if pinned and pinned.available and only not in exclude else []
         else:
-            replicas = self._candidates.of(matched, exclude, policy.weighs_loads)
+            replicas = self.replicas.candidates.of(matched, exclude, policy.weighs_loads)
             if self._shares and request.generates:
                 replicas = self._shares.narrow(matched, replicas, now)
         expects_replica = self._queue.wake_timeout_s is not None or request.least_context_tokens
         if not (replicas or (may_wait and expects_replica)):
             return NO_BACKEND
-        if self._candidates.fits_none(matched):
+        if self.replicas.candidates.fits_none(matched):
             # The engine will refuse it at once, so it is no load, and will not be cached.
             matched = MatchedRequest(replace(request, blocks=(), generates=False), now, 1.0, [])
             may_wait = False
@@ -350,23 +256,6 @@ class Router:
         self._queue.gates.hear(updates.closures, now)
         self._background_accounts.hear(updates, now)
 
-    def snapshot(self) -> list[ReplicaSnapshot]:
-        return [
-            ReplicaSnapshot(
-                name=replica.name,
-                available=replica.available,
-                in_flight=replica.own_requests,
-                background=len(replica.background.running),
-                other_in_flight=replica.requests - replica.own_requests,
-                indexed_blocks=len(replica.cache),
-                model=replica.speed.fit.model,
-                learned=replica.speed.fit.learned,
-                ttft_error=median(errors) if (errors := replica.speed.ttft_errors) else None,
-                tpot_error=median(errors) if (errors := replica.speed.tpot_errors) else None,
-            )
-            for replica in self._replicas.values()
-        ]
-
     def _route_background(
         self,
         request: RoutingRequest,
@@ -378,11 +267,11 @@ class Router:
         share = (request.share or NO_SHARE)._replace(tier=request.tier)
         hosts = request.hosts if only is None else frozenset([only])
         request = replace(request, share=share, hosts=hosts)
-        matched = self._match(request, now)
+        matched = self.replicas.match(request, now)
         matched.prompt_tokens += request.made_tokens
-        replicas = self._candidates.of(matched, exclude, weighs_loads=True)
+        replicas = self.replicas.candidates.of(matched, exclude, weighs_loads=True)
         expects_replica = self._queue.wake_timeout_s is not None and only is None
-        if self._candidates.fits_none(matched):
+        if self.replicas.candidates.fits_none(matched):
             matched = MatchedRequest(replace(request, blocks=(), generates=False), now, 1.0, [])
         elif may_wait and not exclude and (replicas or expects_replica):
             return self._background.admit(matched, now)
@@ -395,26 +284,10 @@ class Router:
         waiting = [it.prefill_s for it in (*replica.prefilling, *replica.decoding) if it.lead_s]
         return len(waiting) >= _WAKE_BATCH or sum(waiting) > self._context.deadline_s / 3
 
-    def _match(self, request: RoutingRequest, now: float) -> MatchedRequest:
-        workload = self._workload
-        tokens = request.prompt_tokens or (
-            workload.template_tokens + workload.tokens_per_byte * request.prompt_bytes + 1.0
-        )
-        if not request.generates:
-            tokens = min(tokens, workload.mean_prompt_tokens)
-        matched = MatchedRequest(
-            request, now - request.waited_s, tokens, self._index.match(request.blocks)
-        )
-        if request.prefilled:
-            matched.shared_tokens = tokens
-        elif self._shared and (shared := self._shared.matched_bytes(request.blocks)):
-            matched.shared_tokens = tokens * request.share_through(shared)
-        return matched
-
     def _place(self, matched: MatchedRequest, replica: Replica, now: float) -> InFlightRequest:
         sent = as_sent(matched, replica, self._context, now)
         if self._explainer and matched.predictions is not None:
-            others = self._candidates.of(matched, (), self._queue.policy.weighs_loads)
+            others = self.replicas.candidates.of(matched, (), self._queue.policy.weighs_loads)
             sent.estimates = self._explainer.estimates(matched, replica, others, now)
         self._calibration.watch(sent, now)
         replica.place(sent, now)
@@ -447,14 +320,14 @@ class Router:
             self._sessions.note(blocks, matched.request.text_bytes, matched.request.earlier_answers)
 
     def _decide_waiting(self, now: float) -> None:
-        if not self._candidates.available and self._queue.wake_timeout_s is None:
+        if not self.replicas.candidates.available and self._queue.wake_timeout_s is None:
             everyone = self._queue.clear() + self._background.clear()
             self._decided.update(dict.fromkeys(everyone, NO_BACKEND))
         if self._queue:
             self._carry_out(self._queue.release(now), now)
         if self._background:
             is_wanted = len(self._queue) > len(self._queue.too_long)
-            spare = () if is_wanted else self._candidates.available
+            spare = () if is_wanted else self.replicas.candidates.available
             self._carry_out(self._background.release(spare, now), now)
 
     def _carry_out(self, outcomes: Outcomes, now: float) -> None:
@@ -467,18 +340,10 @@ class Router:
 
     def _rematch(self, matched: MatchedRequest, now: float) -> list[Replica]:
         """Caches and the fleet change while a request waits."""
-        matched.matches = self._index.match(matched.request.blocks)
-        replicas = self._candidates.of(matched, (), self._queue.policy.weighs_loads)
+        matched.matches = self.replicas.index.match(matched.request.blocks)
+        replicas = self.replicas.candidates.of(matched, (), self._queue.policy.weighs_loads)
         if self._shares and matched.request.generates and not matched.request.tier:
             replicas = self._shares.narrow(matched, replicas, now)
         if matched.predictions:
             matched.predictions = {}
         return replicas
-
-    def _size_cache(self, replica: Replica) -> None:
-        if replica.kv_capacity_tokens < inf:
-            host_tokens = replica.link.stats.host_tokens if replica.link else 0
-            tokens = max(replica.kv_capacity_tokens, host_tokens)
-            replica.cache.capacity_bytes = size = int(tokens / self._workload.tokens_per_byte)
-            if replica.link:
-                replica.link.shared.returns.patience_bytes = size * len(self._replicas)

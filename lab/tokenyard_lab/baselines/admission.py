@@ -30,7 +30,7 @@ class RejectsWhenBusy(Router):
         only: str | None = None,
         may_wait: bool = True,
     ) -> InFlightRequest | Waiting | Refusal:
-        replicas = self._candidates.available
+        replicas = self.replicas.candidates.available
         busy = [
             each.name
             for each in replicas
@@ -53,8 +53,8 @@ class ShedsPredictedMisses(Router):
         only: str | None = None,
         may_wait: bool = True,
     ) -> InFlightRequest | Waiting | Refusal:
-        if self._calibration.learned and (replicas := self._candidates.available):
-            matched, context = self._match(request, now), self._context
+        if self._calibration.learned and (replicas := self.replicas.candidates.available):
+            matched, context = self.replicas.match(request, now), self._context
             latencies = (predict(matched, replica, context, now) for replica in replicas)
             if not any(it.is_within(context.slo_ttft_s, context.slo_tpot_s) for it in latencies):
                 return REFUSED

@@ -172,7 +172,7 @@ class Simulation:
         if prefilled is not None:
             request.prefilled = prefilled
             request.waited_s = self._clock.now_s - self._sent_at_s[number]
-        elif split and gateway.router.uncached_tokens(request) >= split.min_prompt_tokens:
+        elif split and gateway.router.replicas.uncached_tokens(request) >= split.min_prompt_tokens:
             request.max_output_tokens = 1
             return cluster.route(cluster.prefill_gateways[position], number, request, None)
         pinned = adapters.pin(adapters.names[number]) if adapters and adapters.pin else None
@@ -331,7 +331,9 @@ class Simulation:
         if name not in sidecar.slots and sidecar.load(name, adapters, now_s, spare_warm):
             self._clock.at(now_s, self._cluster.stall, engine, adapters.stall_s)
             for gateway in self._cluster.all_gateways:
-                gateway.router.report_adapters(engine.info.name, sidecar.slots, adapters.load_s)
+                gateway.router.replicas.report_adapters(
+                    engine.info.name, sidecar.slots, adapters.load_s
+                )
         return name in sidecar.slots
 
     def _place_adapters(self, adapters: AdapterTraffic) -> None:
@@ -352,6 +354,6 @@ class Simulation:
 
     def _look_for_slow(self) -> None:
         for gateway in self._cluster.all_gateways:
-            for name in gateway.router.slow_replicas(self._clock.now_s):
+            for name in gateway.router.replicas.slow_replicas(self._clock.now_s):
                 self._found_slow_at_s.setdefault(name, self._clock.now_s)
         self._clock.after(_LOOK_FOR_SLOW_EVERY_S, self._look_for_slow)

@@ -85,7 +85,7 @@ class SimulatedEndpoint:
 
     def report_wake(self, wake_s: float) -> None:
         for gateway in self._cluster.gateways:
-            gateway.router.report_wake(self._described.name, wake_s)
+            gateway.router.replicas.report_wake(self._described.name, wake_s)
 
     def submit_held(self) -> None:
         held, self.held = self.held, []

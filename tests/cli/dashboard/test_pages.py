@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.dashboard_fleet import KEY, DashboardFleet
 from tokenyard_core.wire.gpu_findings import Finding
-from tokenyard_gateway.fleet import registry
+from tokenyard_gateway.fleet import catalogue
 from tools.waiting import wait_until
 
 WIDTHS = {"desktop": 1440, "phone": 390}
@@ -16,7 +16,7 @@ WIDTHS = {"desktop": 1440, "phone": 390}
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(registry, "_MAX_SCRAPES_PER_S", 10)
+        patch.setattr(catalogue, "_MAX_SCRAPES_PER_S", 10)
         with DashboardFleet(tmp_path_factory.mktemp("gateway")) as fleet:
             yield fleet
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from tests.support.gateways import GatewayProcess
 from tests.support.scripted_engine import chunk, hang, model_on, streams
 from tokenyard.main import app
-from tokenyard_gateway.fleet.peer_messages import CHANNEL, Correspondence
+from tokenyard_gateway.fleet.peer_messages import CHANNEL, PeerCodec
 from tokenyard_gateway.routing.router import Router
 from tokenyard_gateway.routing.types import ReplicaInfo, RoutingRequest
 from tokenyard_gateway.transport import redis_channel
@@ -111,7 +111,7 @@ async def test_garbage_is_ignored_with_one_warning(pair, redis_server, caplog):
     first, second = await pair()
     impossible = [{"prompt_tokens": -1}, {"cached_tokens": 2**60}, {"blocks": list(range(1000))}]
     garbage = [b"", b"\xc1", b"\x91" * 100_000, b"\x93\xa1\xff\x01\x80"]
-    garbage += [Correspondence().write(placing(**changes)) for changes in impossible]
+    garbage += [PeerCodec().write(placing(**changes)) for changes in impossible]
     with redis.Redis.from_url(redis_server.url) as client:
         client.set(f"{CHANNEL}:0", "a key of the same name")
         for data in garbage:
@@ -124,7 +124,7 @@ async def test_garbage_is_ignored_with_one_warning(pair, redis_server, caplog):
 
 
 def test_a_gateway_hears_neither_itself_nor_an_overtaken_message():
-    sender, listener = Correspondence(), Correspondence()
+    sender, listener = PeerCodec(), PeerCodec()
     older, newer = sender.write(placing()), sender.write(placing())
     assert sender.read(older) is None
     assert listener.read(newer).by_model["m"].placed[0].replica == "pod-0"

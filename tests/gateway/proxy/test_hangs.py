@@ -10,8 +10,8 @@ from tests.support.routers import CPU, GPU, prompt, router_for, teach
 from tests.support.scripted_engine import DONE, chunk, hang, model_on, streams
 from tokenyard_gateway.discovery.source import Backend, ServedModel
 from tokenyard_gateway.fleet import monitor
+from tokenyard_gateway.fleet.catalogue import Catalogue
 from tokenyard_gateway.fleet.health import Fault, PodHealth
-from tokenyard_gateway.fleet.registry import Catalogue
 from tools.waiting import await_until
 
 CHAT = "/v1/chat/completions"
@@ -106,9 +106,11 @@ def test_patience_follows_the_step_that_the_latency_model_expects(speed, least_s
     router = router_for("a")
     now = teach(router, {"a": speed})
     sent = router.route(prompt(400_000), now, may_wait=False)
-    assert least_s < PodHealth().patience_s(now, router.longest_chunk_s("a", 8192)) < most_s
+    assert (
+        least_s < PodHealth().patience_s(now, router.replicas.longest_chunk_s("a", 8192)) < most_s
+    )
     router.first_token(sent, now + 1)
-    assert router.longest_chunk_s("a", 8192) == 0
+    assert router.replicas.longest_chunk_s("a", 8192) == 0
 
 
 @pytest.mark.parametrize(("was_hung", "patience_s"), [(False, 12), (True, 0)])

@@ -23,7 +23,7 @@ def start(router, now, adapter, **fields):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_request_goes_where_its_adapter_is_loaded(policy):
     router, now = adapting(policy)
-    router.report_adapters("b", ["x"])
+    router.replicas.report_adapters("b", ["x"])
 
     assert {start(router, now + at, "x") for at in range(4)} == {"b"}
 
@@ -39,7 +39,7 @@ def test_a_hot_adapter_spreads_as_far_as_it_may(spread, pods):
 
 def test_a_pod_whose_batch_is_full_of_adapters_is_passed_over_though_it_has_this_one():
     router, now = adapting()
-    router.report_adapters("a", ["x"])
+    router.replicas.report_adapters("a", ["x"])
     for adapter in "pqrs":
         router.route(prompt(adapter=adapter), now, only="a")
 

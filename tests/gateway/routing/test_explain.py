@@ -30,7 +30,7 @@ def fetching_kv(router):
     for name in "ab":
         router.observe(name, EngineStats(kv_capacity_tokens=100_000, tiers=tiers), 0.0)
     router.finish(router.route(prompt(20_000, topic=1), 0.0, only="a"), 0.0, None, ok=False)
-    router.report_cache("a", cleared=True)
+    router.replicas.report_cache("a", cleared=True)
     return prompt(20_000, topic=1), 0.15
 
 

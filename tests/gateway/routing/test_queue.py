@@ -207,12 +207,12 @@ def test_those_who_wait_as_a_model_falls_asleep_are_held_for_the_whole_timeout()
 def test_a_lone_tenant_that_waited_for_a_wake_is_sent_at_once_and_never_shed():
     router = router_for("a")
     now = teach(router, {"a": GPU})
-    router.set_available("a", False)
+    router.replicas.set_available("a", False)
     router.set_asleep(600.0, now)
     for generates in [True, False] * 20:
         router.route(prompt(50_000, generates=generates), now)
     assert router.route(prompt(), now, may_wait=False).reason == "no-backend"
-    router.set_available("a", True)
+    router.replicas.set_available("a", True)
     router.set_asleep(None, now + 200)
     assert [type(decision) for _, decision in router.release(now + 200)] == [InFlightRequest] * 40
 

@@ -51,13 +51,13 @@ def test_ejected_and_excluded_backends_are_not_chosen_even_for_their_cache(polic
     request = prompt(500, topic=1, session="s")
     for name in "01":
         router.finish(router.route(request, 0.0, only=name), 0.0, None, ok=True)
-    router.set_available("0", False)
+    router.replicas.set_available("0", False)
     assert not {"0", "1"} & set(backends_chosen(router, [request] * 30, exclude={"1"}))
 
 
 def test_with_nowhere_to_go_the_answer_is_no_backend():
     router = router_for("ab")
-    router.set_available("a", False)
+    router.replicas.set_available("a", False)
     for options in {"exclude": {"b"}}, {"only": "a"}, {"only": "gone"}:
         assert router.route(prompt(), 0.0, **options).reason == "no-backend"
     assert Router().route(prompt(), 0.0).reason == "no-backend"
@@ -104,7 +104,7 @@ def test_a_restarted_engine_has_lost_its_cache():
 
 def test_an_engines_own_report_of_its_cache_attracts_requests():
     router, request = router_for("abcd", "prefix"), prompt(500, topic=1)
-    router.report_cache("c", stored=request.blocks)
+    router.replicas.report_cache("c", stored=request.blocks)
     assert router.route(request, 0.0).replica.name == "c"
 
 
@@ -185,7 +185,7 @@ def test_no_order_of_events_loses_a_request_or_leaves_load_behind(policy):
         elif action == 9 and waiting:
             router.cancel(waiting.pop())
         elif action == 10:
-            router.set_available(name, source.random() < 0.8)
+            router.replicas.set_available(name, source.random() < 0.8)
         elif source.random() < 0.1:
             contexts = [None, 4096, 10**6]
             names = source.sample("abcd", source.randrange(5))
@@ -205,11 +205,11 @@ def test_no_order_of_events_loses_a_request_or_leaves_load_behind(policy):
 def test_a_prompt_with_a_picture_costs_what_its_text_does_and_teaches_nothing():
     router = router_for("a")
     now = teach(router, {"a": GPU})
-    text_tokens = router.uncached_tokens(prompt(100_000))
+    text_tokens = router.replicas.uncached_tokens(prompt(100_000))
     for _ in range(30):
         sent = router.route(prompt(100_000, has_media=True), now, may_wait=False)
         assert sent.prompt_tokens == text_tokens
         assert sent.predicted_ttft_s > GPU.step_s(prefill_tokens=100_000) / 2
         router.first_token(sent, now := now + 60)
         router.finish(sent, now := now + 60, Usage(130_000, 0, 100), ok=True)
-    assert router.uncached_tokens(prompt(100_000)) == text_tokens
+    assert router.replicas.uncached_tokens(prompt(100_000)) == text_tokens

@@ -18,7 +18,7 @@ def shared(names, policy="slo"):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_an_idle_replica_that_is_awake_is_preferred(policy):
     router = shared("ab", policy)
-    router.report_wake("a", 0.5)
+    router.replicas.report_wake("a", 0.5)
     for now in range(20):
         sent = router.route(prompt(), now)
         assert sent.replica.name == "b"
@@ -27,7 +27,7 @@ def test_an_idle_replica_that_is_awake_is_preferred(policy):
 
 def test_a_wake_is_preferred_to_a_longer_line():
     router = shared("ab")
-    router.report_wake("a", 0.5)
+    router.replicas.report_wake("a", 0.5)
     router.route(prompt(100_000), 0.0, only="b")
     sent = router.route(prompt(), 0.0)
     assert sent.replica.name == "a"
@@ -37,7 +37,7 @@ def test_a_wake_is_preferred_to_a_longer_line():
 def test_requests_for_a_sleeping_engine_are_neither_queued_nor_shed():
     router = shared("a")
     now = teach(router, {"a": GPU})
-    router.report_wake("a", 30.0)
+    router.replicas.report_wake("a", 30.0)
     assert all(isinstance(router.route(prompt(), now + i), InFlightRequest) for i in range(30))
 
 
@@ -46,7 +46,7 @@ def test_requests_for_a_sleeping_engine_are_neither_queued_nor_shed():
 def test_a_flood_during_a_wake_does_not_get_ahead_of_another_tenant(tokens, streamed):
     router = shared("a")
     now = teach(router, {"a": GPU})
-    router.report_wake("a", 0.5)
+    router.replicas.report_wake("a", 0.5)
     flood = [prompt(tokens, share=Share("flood"), streamed=streamed) for _ in range(300)]
     sent = [it for each in flood if isinstance(it := router.route(each, now), InFlightRequest)]
     assert 0 < sum(each.prefill_s for each in sent) < 2.0
@@ -59,9 +59,9 @@ def test_a_wake_is_neither_learned_nor_charged(streamed):
     now = teach(router, {"a": GPU})
     before = router.snapshot()[0].model.step_s(1000, 1, 1000)
     for _ in range(30):
-        router.report_wake("a", 1.0)
+        router.replicas.report_wake("a", 1.0)
         sent = router.route(prompt(1000, streamed=streamed), now)
-        router.report_wake("a", 0.0)
+        router.replicas.report_wake("a", 0.0)
         router.woke(sent, now := now + 20.0)
         router.first_token(sent, now := now + GPU.step_s(1000))
         now += 49 * GPU.step_s(0, 1, 1025)
@@ -75,4 +75,4 @@ def test_an_engine_that_a_neighbour_slows_is_not_called_slow():
     now = teach(router, dict.fromkeys("abc", GPU))
     for _ in range(30):
         now = teach(router, {"a": GPU.scaled(2.5), "b": GPU, "c": GPU}, now, requests=1)
-        assert router.slow_replicas(now) == []
+        assert router.replicas.slow_replicas(now) == []

@@ -25,7 +25,7 @@ _decode_state = msgspec.json.Decoder(HostState).decode
 
 
 class HostClient:
-    """`Hosts` runs one for each host, until it has no engine in the fleet or in use."""
+    """`HostClients` runs one for each host, until it has no engine in the fleet or in use."""
 
     def __init__(self, name: str, pool: ConnectionPool) -> None:
         self._engines: dict[str, HostedEngine] = {}

@@ -13,7 +13,7 @@ from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.transport.client.pool import ConnectionPool
 
 
-class Hosts:
+class HostClients:
     """A client for each host that a model's pod is on. The catalogue has one for its life."""
 
     def __init__(self, connect_timeout_s: float) -> None:
@@ -50,11 +50,11 @@ class Hosts:
 def _take_report(
     model: LiveModel, pod: Pod, engine: HostedEngine, before: EndpointState | None
 ) -> None:
-    model.router.report_wake(pod.name, engine.wake_s)
+    model.router.replicas.report_wake(pod.name, engine.wake_s)
     now = engine.reported
     if now and before and (now.state, now.sleeps) != (before.state, before.sleeps):
         if now.sleeps != before.sleeps and before.state == "awake":
-            model.router.report_cache(pod.name, cleared=True)
+            model.router.replicas.report_cache(pod.name, cleared=True)
         if before.state == "starting" and len(model.pods) == 1:
             model.admission.started()
         # Only a request wakes it, so it must be in routing to get another chance.

@@ -14,7 +14,7 @@ from tokenyard_core.wire.demand import prefill_name
 from tokenyard_gateway.discovery.source import ServedAdapter, ServedModel
 from tokenyard_gateway.errors import GatewayError, bad_request, unavailable
 from tokenyard_gateway.fleet.kv_follower import CacheFollower
-from tokenyard_gateway.fleet.leases.hosts import Hosts
+from tokenyard_gateway.fleet.leases.hosts import HostClients
 from tokenyard_gateway.fleet.model import LiveModel
 from tokenyard_gateway.fleet.monitor import PodMonitor
 from tokenyard_gateway.fleet.pod import Pod
@@ -55,7 +55,7 @@ class Catalogue:
         self._next_turn: asyncio.TimerHandle | None = None
         self._polls = Turnstile(0.5 / _MAX_SCRAPES_PER_S)
         self._leases: set[asyncio.Task[None]] = set()
-        self._hosts = Hosts(settings.connect_timeout_s)
+        self._hosts = HostClients(settings.connect_timeout_s)
         self.peers: PeerLink | None = None
         self._sharing: list[asyncio.Task[None]] = []
         if settings.redis_url:
