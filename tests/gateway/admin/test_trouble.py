@@ -1,5 +1,8 @@
 """What the overview calls trouble, and how a request is found and explained."""
 
+import re
+from functools import partial
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +13,7 @@ from tests.support.scripted_engine import hang, replies
 from tests.support.tenants import ask
 from tokenyard.views.status import overview_view
 from tokenyard_core.wire.explanation import ENDINGS, timeline, verdict
-from tokenyard_core.wire.overview import Overview
+from tokenyard_core.wire.overview import Overview, ScalingDecision
 from tokenyard_core.wire.overview.merging import merged
 from tokenyard_core.wire.request_record import AttemptRecord, RequestRecord
 from tokenyard_gateway.admin.request_search import Search, search
@@ -94,6 +97,30 @@ async def test_status_opens_with_the_trouble_and_says_how_long_a_start_takes(sta
     assert shown.get().startswith("z: [red]It exits.\n")
     assert shown.get().index("CrashLoop") < shown.get().index("Asleep")
     assert "z: its last start took 90 s, image 30 s, load 60 s" in shown.get()
+
+
+@pytest.mark.parametrize("width", [60, 80, 120])
+async def test_status_fits_a_terminal_and_ends_with_the_trouble(fleet, width):
+    gateway, _ = await fleet(replies(), admin_key="k")
+    one = await overview(gateway)
+    [model] = one.models
+    like = partial(structs.replace, model, engine="simulated")
+    scaled = [ScalingDecision(0, "ScaledUp", "Why.")]
+    models = [
+        like(name="failing-finetune", reason="CrashLoop", message="It exits.", pods=[]),
+        *(like(name=f"serving-finetune-{at}", decisions=scaled) for at in range(9)),
+        *(like(name=f"quiet-{at}", reason="Asleep", pods=[], decisions=scaled) for at in range(30)),
+    ]
+    console = Console(width=width)
+
+    with console.capture() as shown:
+        console.print(overview_view(merged([structs.replace(one, models=models)])))
+
+    assert re.search(r"^failing-finetune .*CrashLoop", shown.get(), re.MULTILINE)
+    assert all(it.name in shown.get() for it in models)
+    assert "simulated" in shown.get().lower()
+    assert "\n\nModels: 1 failing, of 40." in shown.get()
+    assert shown.get().count("\n") <= 35
 
 
 async def test_an_id_is_found_by_its_start_unless_several_start_so(fleet):
