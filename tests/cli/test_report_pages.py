@@ -33,12 +33,18 @@ def simulated(tmp_path_factory):
 
 def test_a_plans_charts_show_the_cost_in_its_table(planned):
     opening, path = planned
-    assert opening.startswith("Run 1 on l40s, for $1.00/h")
+    assert opening.startswith("The cheapest fleet is 1 on l40s, for $1.00/h")
     for chart in re.findall(r"<figure>.*?</figure>", path.read_text()):
         [level] = re.findall(r'y="([\d.]+)" text-anchor="end">1<', chart)
         cheapest = re.findall(r'<polyline points="([^"]*)"', chart)[-1].split()
         at_the_target = cheapest[-6]  # Five looser targets follow it.
         assert float(at_the_target.split(",")[1]) == pytest.approx(float(level) - 4, abs=0.2)
+
+
+def test_a_curve_that_lies_on_another_lets_it_show(planned):
+    for chart in re.findall(r"<figure>.*?</figure>", planned[1].read_text()):
+        only_l40s, _, cheapest = re.findall(r'<polyline [^>]*dasharray="([^"]*)"', chart)
+        assert only_l40s == "none" != cheapest
 
 
 def test_a_simulation_says_so_when_every_scaling_missed(simulated):

@@ -47,7 +47,8 @@ def answer(plan: FleetComparison) -> str:
     if fleet is None or plan.cheapest.problem:
         return f"No fleet meets the target. {plan.cheapest.problem}"
     cost = f"${fleet.cost_per_hour:.2f}/h"
-    return f"Run {describe(fleet.replicas)}, for {cost}: {fleet.attainment:.1%} were in SLO."
+    met = f"{fleet.attainment:.1%} of requests in SLO"
+    return f"The cheapest fleet is {describe(fleet.replicas)}, for {cost}, with {met}."
 
 
 def problems(plan: FleetComparison) -> list[str]:

@@ -12,6 +12,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 496, 16, 236
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
 _DASHES = ("none", "7 3", "2 3")
+_SEE_THROUGH = "4 6"
+"""For a curve that would hide an earlier one."""
 _MOST_MARKERS = 16
 
 
@@ -68,9 +70,13 @@ def amount_chart(title: str, x_label: str, series: Sequence[Curve]) -> str:
 
 def _figure(title: str, axis: _Axis, marks: list[str], series: Sequence[Curve]) -> str:
     legend = []
+    drawn: set[tuple[float, float]] = set()
     for index, one in enumerate(series):
         colour = _COLOURS[index % len(_COLOURS)]
         dashes = _DASHES[index // len(_COLOURS) % len(_DASHES)]
+        if len(series) <= len(_COLOURS) and len(drawn.intersection(one.points)) > 1:
+            dashes = _SEE_THROUGH
+        drawn.update(one.points)
         stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}"'
         placed = [(axis.place(x), _y(share)) for x, share in one.points]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in placed)
