@@ -80,6 +80,11 @@ class Decision:
     """On shared GPUs, beside `replicas`. While it moves, it has the old place and the new."""
 
     @property
+    def is_at_gpu_limit(self) -> bool:
+        """It lacks replicas for a limit that someone has set, and not for want of nodes."""
+        return bool(self.shortfall) and self.explanation.limit in ("maxGPUs", "powerBudget")
+
+    @property
     def is_idle(self) -> bool:
         """It has no replica, and wants none."""
         return not (self.replicas or self.places or self.shortfall or self.contention.awaits)

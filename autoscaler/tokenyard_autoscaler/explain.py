@@ -76,7 +76,7 @@ def _why_moved(plan: FleetPlan, cost: float | None) -> list[str]:
     known = {**choice.leaving, **choice.dropped}
     sentences = list(dict.fromkeys(known[name] for name in left if name in known))
     if noticed := [pod for pod in round_.model.pods if pod.is_reclaimed]:
-        return [*sentences, f"{len(noticed)} replica(s) are on spot nodes that have had notice."]
+        return [*sentences, f"Spot nodes under {len(noticed)} of its replicas have had notice."]
     if not any(count > before.get(name, 0) for name, count in plan.replicas.items()):
         return sentences
     if choice.holders.isdisjoint(before) and not choice.holders.isdisjoint(plan.replicas):
@@ -139,9 +139,10 @@ def _limit(plan: FleetPlan, ledger: Ledger) -> tuple[Limit | None, str | None]:
     if short:
         room = ", ".join(f"{ledger.gpus[pool]:.0f} in {pool}" for pool in gpus)
         each = " or ".join(map(str, sorted(set(gpus.values()))))
+        each += " GPU" if each == "1" else " GPUs"
         advice = "add a pool or lower replicas" if asked.kind == "fixed" else "or add a pool"
         return "maxGPUs", (
-            f"{placed} placed: each needs {each} GPU(s), and maxGPUs leaves {room}. "
+            f"{placed} placed: each needs {each}, and maxGPUs leaves {room}. "
             f"Raise maxGPUs, {advice}."
         )
     in_use = {round_.offerings[name].pool for name in plan.replicas}

@@ -55,7 +55,8 @@ def recommend(round_: ScalingRound) -> Recommendation:
         asked = _follow_slo(round_, state, current)
     count = asked.count
     if not current and (held := sum(report.held for report in model.reports)):
-        count = replace(count, seen=f"{held} request(s) wait for a replica. {count.seen}")
+        waiting = "A request waits" if held == 1 else f"{held} requests wait"
+        count = replace(count, seen=f"{waiting} for a replica. {count.seen}")
     elif (silent := len(model.demand) - state.traffic.heard) > 0:
         seen = f"{silent} of {len(model.demand)} gateways are silent, so nothing is removed."
         count = Count(max(count.replicas, current), f"{seen} {count.seen}", has_data=False)

@@ -126,6 +126,6 @@ def by_queue(
         current, memory = current + (1 if queueing else -1), replace(memory, since=now)
     why = (
         f"The model's speed is not known yet, so a replica is added while requests queue, and one "
-        f"is removed after {_COOLDOWN_S:g} s without a queue. {waiting} request(s) wait now."
+        f"is removed after {_COOLDOWN_S:g} s without a queue. The queue now holds {waiting}."
     )
     return Count(current, why), memory

@@ -35,6 +35,8 @@ def fleet_snapshot(
             standing = Standing("ScaledToZero", "It has no replica, as spec.replicas asks.")
         advice = RoleAdvice(facts=desired.facts.get(name), standing=standing)
         if decision := decisions.get(name):
+            if decision.is_at_gpu_limit and not standing.reason:
+                standing = Standing("GPULimit", decision.shortfall or "")
             advice = replace(
                 advice,
                 shares=decision.shares,

@@ -41,7 +41,8 @@ def read_log(tail: str, patterns: LogPatterns) -> LogReading:
     phase: Phase | None = None
     out_of_memory = cause = aftermath = last = compile_s = None
     for raw_line in _COLOUR.sub("", tail).splitlines():
-        line = re.sub(patterns.prefix, "", raw_line[: 2 * MAX_ERROR_LENGTH], count=1).strip()
+        line = re.sub(patterns.prefix, "", raw_line[: 2 * MAX_ERROR_LENGTH], count=1)
+        line = line.strip().rstrip(" │")  # An error may be drawn in a box.
         if not line:
             continue
         last = line

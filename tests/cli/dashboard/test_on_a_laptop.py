@@ -137,6 +137,31 @@ def test_names_and_answers_stay_text(up, browser):
     page.close()
 
 
+def test_a_model_that_cannot_start_says_why(browser, spawn, tmp_path):
+    model = {"source": "hf://meta-llama/Llama-3.1-8B-Instruct", "engine": {"name": "simulated"}}
+    mistaken = {"engine": {"name": "simulated", "args": ["--wrong"]}, "replicas": 1}
+    manifests = [
+        manifest("GPUPool", "h100", {"accelerator": "H100", "maxGPUs": 1}),
+        manifest("Model", "broken", model | mistaken),
+        manifest("Model", "fixed", model | {"replicas": 1}),
+        manifest("Model", "scaled", model),
+        manifest("Model", "guest", model | {"gpuSharing": {"group": "a"}}),
+    ]
+    (tmp_path / "m.yaml").write_text(yaml.safe_dump_all(manifests))
+    env = {"HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path)}
+    up, page = Up(spawn([*UP, "--port=0", "-f", tmp_path / "m.yaml"], env=env)), browser.new_page()
+
+    page.goto(up.says(r"Dashboard: (\S+)")[1])
+
+    expect(page.locator("#health")).to_have_text("4 failing")
+    for name in "fixed", "scaled", "guest":
+        row = page.locator(f"#models [data-key={name}]")
+        expect(row).to_contain_text(re.compile("Raise maxGPUs.*GPULimit"))
+    problem = page.locator("#models [data-key=broken] .problem")
+    expect(problem).to_have_text(re.compile("No such option: --wrong[^│]*$"))
+    page.close()
+
+
 def test_an_open_page_outlives_a_restart_and_no_replica_is_not_starting(browser, spawn, tmp_path):
     model = {"source": "hf://meta-llama/Llama-3.1-8B-Instruct", "engine": {"name": "simulated"}}
     (tmp_path / "m.yaml").write_text(yaml.dump(manifest("Model", "off", model | {"replicas": 0})))

@@ -185,7 +185,7 @@ def _obstacles(runnable: RunnableRole[Object], decision: Decision) -> Iterator[D
         message = f"{runnable.missing_cache} Meanwhile it runs without the cache."
         yield Diagnosis(ReadyReason.NO_SUCH_CACHE, message)
     # Where nodes are what is short, the Pending pod says so in the scheduler's words.
-    if decision.shortfall and decision.explanation.limit in ("maxGPUs", "powerBudget"):
+    if decision.is_at_gpu_limit:
         message = f"{contention.yielding(decision.contention)} {decision.shortfall}".strip()
         yield Diagnosis(ReadyReason.GPU_LIMIT, message)
     if decision.contention.awaits:
