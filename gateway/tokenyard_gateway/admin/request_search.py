@@ -25,7 +25,7 @@ class Search:
 
 class RequestRow(Struct):
     id: str
-    at: float
+    ended_at: float
     tenant: str
     model: str | None
     outcome: Outcome
@@ -46,7 +46,9 @@ async def search(log: RequestLog, wanted: Search) -> list[RequestRow]:
             if len(rows) == wanted.limit:
                 break
             called = record.adapter or record.model
-            row = RequestRow(record.id, record.at, record.tenant, called, kind, verdict(record))
+            row = RequestRow(
+                record.id, record.ended_at, record.tenant, called, kind, verdict(record)
+            )
             rows.append(row)
             if kind == "limited" and wanted.outcome != kind:
                 folded[record.tenant] = row

@@ -10,7 +10,7 @@ from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_gateway.fleet import catalogue
 from tools.waiting import wait_until
 
-WIDTHS = {"desktop": 1440, "phone": 390}
+WIDTHS = {"desktop": 1280, "phone": 390}
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +74,18 @@ def test_trouble_comes_first_and_the_header_says_so_wherever_one_scrolls(page):
 
     rows = page.locator("#models tbody tr")
     expect(rows).to_have_count(40)
-    assert [rows.nth(at).get_attribute("data-key") for at in (0, 1)] == ["yi-34b", "zephyr"]
+    for at, name in enumerate(["yi-34b", "zephyr"]):
+        expect(rows.nth(at)).to_have_attribute("data-key", name)
     expect(rows.nth(1)).to_be_in_viewport()
     assert page.locator("#models").bounding_box()["height"] < 40 * 65
     rows.last.scroll_into_view_if_needed()
     expect(page.locator("#health").get_by_text("2 failing")).to_be_in_viewport()
-    assert page.title().startswith("2 failing")
+    expect(page).to_have_title(re.compile("^2 failing"))
+
+    page.get_by_role("link", name="Models", exact=True).click()
+    expect(rows.first).to_be_in_viewport()
+    page.get_by_role("link", name="2 failing").click()
+    expect(rows).to_have_count(2)
 
 
 def test_a_filter_leads_to_a_models_page_whose_pod_names_stay_whole(page):
@@ -144,6 +150,8 @@ def test_a_limited_tenant_takes_one_row_and_any_request_can_be_found(page, fleet
 
     has(row(page, "scraper"), "'scraper' is at its limit of 1 requests a minute", "more like it")
     expect(row(page, slow[:8])).to_be_visible()
+    times = page.locator("#requests td.time").all_inner_texts()
+    assert times == sorted(times, reverse=True) or times[0] < "01"  # Midnight has just passed.
     page.get_by_role("link", name="more like it").click()
     expect(row(page, "scraper")).to_have_count(50)
     page.get_by_role("link", name="Show more").click()
@@ -165,6 +173,8 @@ def test_pools_budgets_and_batches(page, fleet):
 
     go(page, "pools")
     has(page.locator(".pool", has_text="H100"), "13 of 16 GPUs", "$39.00/h", "2 wanted, not ready")
+    has(page.locator(".pool", has_text="H100"), "1 faulty", "Not ready:yi-34b")
+    expect(row(page, "faulty").get_by_text("whisper-7d9f8b6c5-x2k41")).to_be_visible()
     has(row(page, "DeepSeek"), "idle", "$24.00")
     has(row(page, "shared-1"), "embed", "rerank asleep", "$1.00")
     has(page.locator("#page"), "another $6.00/h", "tuned-30")
@@ -210,7 +220,7 @@ def test_a_lost_gateway_never_looks_live_and_the_right_address_cures_a_wrong_key
 def test_chat_takes_a_route_shows_a_failure_and_really_clears(page, fleet):
     go(page, "chat")
     say(page, "assistant", "at length")
-    has(page.locator("#record"), "256 of 278 tokens cached", "Expected of")
+    has(page.locator("#record"), "256 of 278 tokens cached", "What the router expected")
     expect(page.locator("#record")).not_to_contain_text(re.compile(r"(?<!\d)0%"))
 
     say(page, "yi-34b", "Hi")

@@ -150,6 +150,8 @@ class PoolView(Struct, frozen=True):
     cost_per_hour: float | None
     idle_cost_per_hour: float | None
     holdings: list[Holding]
+    awaited_by: list[str] = []
+    """The models that `awaited_gpus` are for."""
 
 
 class Alert(Struct, frozen=True):

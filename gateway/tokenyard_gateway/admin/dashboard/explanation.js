@@ -34,8 +34,8 @@ function timeline({ timeline: spans, total_s: total }) {
 
 function choice({ backend, why, candidates }) {
   const columns = [
-    ["Expected of", (it) => el(it.backend === backend ? "b" : "span", it.backend), "text"],
-    ["Load", (it) => number(it.requests)],
+    ["Pod", (it) => el(it.backend === backend ? "b" : "span", it.backend), "text"],
+    ["Requests", (it) => number(it.requests)],
     ["TTFT", (it) => duration(it.ttft_s)],
     ["TPOT", (it) => duration(it.tpot_s)],
   ];
@@ -44,6 +44,6 @@ function choice({ backend, why, candidates }) {
   return el(
     ".choice",
     el("p", "Sent to ", el("b", backend), `. ${why}`),
-    candidates.length > 1 && table(columns, candidates, (it) => it.backend),
+    candidates.length > 1 && [el("h3", "What the router expected"), table(columns, candidates, (it) => it.backend)],
   );
 }

@@ -11,7 +11,7 @@ export const percent = dashOr((share) =>
 export const money = dashOr((amount) => (amount > 0 && amount < 0.005 ? "<$0.01" : `$${digits(amount, 2, 2)}`));
 export const number = dashOr((n) => digits(n, n < 0.1 ? 2 : n < 100 ? 1 : 0));
 export const duration = dashOr((seconds) =>
-  seconds >= 1 ? `${+seconds.toFixed(2)} s` : `${+(1000 * seconds).toFixed(seconds < 0.1 ? 1 : 0)} ms`,
+  seconds >= 1 ? `${+seconds.toFixed(2)}\xa0s` : `${+(1000 * seconds).toFixed(seconds < 0.1 ? 1 : 0)}\xa0ms`,
 );
 export const clock = (at) => new Date(1000 * at).toLocaleTimeString("en-GB");
 export const moment = (at) =>

@@ -22,12 +22,12 @@ export function showLive({ models, alerts, pools }) {
   const among = (health) => models.filter((it) => it.health === health).length;
   const worst = alerts[0]?.health;
   const notes = [
-    ...["failing", "degraded", "starting"].filter(among).map((it) => [it, `${among(it)} ${it}`]),
+    ...["failing", "degraded", "starting"].filter(among).map((it) => [it, `${among(it)} ${it}`, it]),
     ...(worst ? [[worst, count(alerts.length, "alert")]] : []),
   ];
   const calm = models.length ? ["ok", "All healthy"] : ["resting", "No models"];
-  const shown = (notes.length ? notes : [calm]).map(([tone, text]) =>
-    el(`a.badge.${tone}`, { href: address("models"), "data-key": tone + text.replace(/\d/g, "") }, text),
+  const shown = (notes.length ? notes : [calm]).map(([tone, text, filter]) =>
+    el(`a.badge.${tone}`, { href: address("models", { filter }), "data-key": tone + text.replace(/\d/g, "") }, text),
   );
   const gpus = sum(pools.flatMap((pool) => pool.holdings), (it) => it.gpus);
   const cost = sum(models, (it) => it.cost_per_hour);

@@ -92,6 +92,8 @@ addEventListener("hashchange", () => {
   if (!query.limit) scrollTo(0, 0);
   refresh(page.startsWith("key="));
 });
+// A link to the page that is already shown changes no address, and should still lead to its top.
+document.querySelector("header").addEventListener("click", ({ target }) => target.closest("a") && scrollTo(0, 0));
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 
 takeKeyFromAddress();

@@ -34,7 +34,8 @@ const COLUMNS = [
 
 export function modelsPage({ models, alerts }, { filter = "" }) {
   const words = filter.toLowerCase().split(/\s+/);
-  const about = (it) => [it.name, it.state, it.health, ...it.adapters, ...it.pods.map((pod) => pod.offering)].join(" ");
+  const about = (it) =>
+    [it.name, it.state, it.health, ...it.adapters, ...it.pools.map((pool) => pool.name), ...it.pods.map((pod) => pod.offering)].join(" ");
   const shown = models.filter((it) => words.every((word) => about(it).toLowerCase().includes(word)));
   const box = { type: "search", name: "filter", value: filter, "aria-label": "Filter models", placeholder: "Filter by name, state or pool" };
   const list = el(

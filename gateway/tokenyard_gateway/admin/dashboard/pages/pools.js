@@ -25,10 +25,12 @@ const isFaulty = (holding) => Object.values(holding.models).some((state) => podT
 
 function poolCard(pool) {
   const held = sum(pool.holdings, (it) => it.gpus);
+  const faulty = sum(pool.holdings.filter(isFaulty), (it) => it.gpus);
   const idle = sum(pool.holdings, (it) => it.is_idle && it.gpus);
   const parts = [
-    ["working", held - idle, `${number(held - idle)} working`],
+    ["working", held - idle - faulty, `${number(held - idle - faulty)} working`],
     ["idle", idle, `${number(idle)} idle${idle && pool.idle_cost_per_hour ? `, at ${money(pool.idle_cost_per_hour)}/h` : ""}`],
+    ...(faulty ? [["lost", faulty, `${number(faulty)} faulty`]] : []),
     ...(pool.awaited_gpus ? [["awaited", pool.awaited_gpus, `${number(pool.awaited_gpus)} wanted, not ready`]] : []),
   ];
   const whole = Math.max(pool.max_gpus ?? 0, held + pool.awaited_gpus, 1);
@@ -36,7 +38,7 @@ function poolCard(pool) {
   const columns = [
     ["Model", (it) => Object.entries(it.models).map(seat), "text.lead"],
     ["Use", (it) => (isFaulty(it) ? badge("failing", "faulty") : it.is_idle ? badge("degraded", "idle") : badge("ok", "working")), "state"],
-    ["Held by", (it) => `${it.name}${it.is_shared ? " (shared)" : ""}`, "text.minor"],
+    ["Held by", (it) => `${it.name}${it.is_shared ? " (shared)" : ""}`, "text.holder"],
     ["GPUs", (it) => number(it.gpus)],
     ["$/h", (it) => money(it.cost_per_hour)],
   ];
@@ -51,7 +53,8 @@ function poolCard(pool) {
       pool.cost_per_hour !== null && el("b", `${money(pool.cost_per_hour)}/h`),
     ),
     bar(parts.map(([kind, gpus]) => [kind, gpus / whole])),
-    el(".row.wrap.small", parts.map(([kind, , words]) => [el(`span.swatch.fill.${kind}`), el("span", words)])),
-    held > 0 && table(columns, pool.holdings, (it) => it.name),
+    el(".row.wrap.small", parts.map(([kind, , words]) => el("span.row", el(`span.swatch.fill.${kind}`), words))),
+    pool.awaited_by.length > 0 && el(".row.wrap.names.small", el("span.muted", "Not ready:"), pool.awaited_by.map((name) => modelLink(name))),
+    held > 0 && table(columns, pool.holdings.toSorted((a, b) => isFaulty(b) - isFaulty(a)), (it) => it.name),
   );
 }

@@ -60,7 +60,7 @@ export function requestTable(rows) {
   const columns = [
     ["Request", (it) => el("code", link("request", { id: it.id }, shortId(it.id))), "text.lead.id"],
     ["Outcome", (it) => outcomeBadge(it.outcome), "state"],
-    ["At", (it) => clock(it.at), "time"],
+    ["Ended", (it) => clock(it.ended_at), "time"],
     ["Model", (it) => it.model ?? "–", "text.name"],
     ["Tenant", (it) => it.tenant, "text.name"],
     ["Why", (it) => [it.verdict, repeats(it)], "text.prose"],
