@@ -74,6 +74,16 @@ def test_a_start_that_nobody_waits_for_is_patient_with_a_busy_engine():
     assert turns(guests, NOW + START_PATIENCE_S) == Turns(drain=("a",))
 
 
+@pytest.mark.parametrize("age_s", [0, START_PATIENCE_S])
+@pytest.mark.parametrize(("serving", "at_once"), [(0.1, 4), (0.5, 2), (0.7, 1), (0.9, 4)])
+def test_starts_leave_room_for_a_neighbour_that_fits_beside_one(serving, at_once, age_s):
+    old, new = Guest("old", "asleep", 0.0, serving), [Guest(n, "cold", NOW, 0.2) for n in "abcd"]
+    started = turns([old, *new], NOW + age_s).wake
+    assert len(started) == at_once
+    new = [replace(it, state="starting") if it.name in started else it for it in new]
+    assert turns([old, *new], NOW + age_s) == Turns()
+
+
 def test_background_work_is_patient_with_a_busy_engine():
     batch = called("b", 0.9, deadline=inf)
     assert turns([awake("a", 0.9), batch], NOW) == Turns(drain=("a",))

@@ -11,6 +11,7 @@
 5. A start holds memory for long, so one that no request waits for comes last. It displaces only
    idle engines, until it has been put off for `START_PATIENCE_S`. So does a wake for requests
    that have no deadline, which are flex or batch work, for `PATIENCE_S`.
+6. Such starts run together only if that shuts out no engine that could be awake beside each alone.
 
 This module is copied into engines' images, so it imports only the standard library and `host`.
 """
@@ -76,10 +77,13 @@ def turns(guests: Sequence[Guest], now: float) -> Turns:
     """Call it whenever anything changes, and every so often while a request waits."""
     guests = _beyond_sleep(guests)
     awake = [each for each in guests if each.state in ("awake", "waking")]
-    soon = 1 + _ROUNDING - _held(awake) - _held([it for it in guests if it.state == "starting"])
+    starting = _held([each for each in guests if each.state == "starting"])
+    soon = 1 + _ROUNDING - _held(awake) - starting
     free = soon - _held([each for each in guests if each.state == "draining"])
     wake, drain = list[str](), list[str]()
     for guest in sorted(filter(_is_wanted, guests), key=lambda it: (_due(it, now), it.name)):
+        if not guest.waiting and _shuts_out(guests, starting, guest.memory_share):
+            continue
         is_pressing = bool(guest.waiting and guest.deadline < inf) or _due(guest, now) <= now
         able = awake if is_pressing else [each for each in awake if not each.is_busy]
         victims = _victims(guest.memory_share - soon, able, now)
@@ -95,6 +99,7 @@ def turns(guests: Sequence[Guest], now: float) -> Turns:
         if guest.memory_share <= free and not victims:
             wake.append(guest.name)
             free -= guest.memory_share
+        starting += guest.memory_share * (guest.state == "cold")
         soon += _held(victims) - guest.memory_share
         free = min(free, soon)
     return Turns(tuple(wake), tuple(drain))
@@ -137,6 +142,12 @@ def _is_wanted(guest: Guest) -> bool:
     if guest.state == "cold":
         return bool(guest.waiting) or guest.is_kept_started
     return guest.state == "asleep" and bool(guest.waiting)
+
+
+def _shuts_out(guests: Sequence[Guest], starting: float, share: float) -> bool:
+    started = (it for it in guests if it.state not in ("cold", "starting", "failed"))
+    rooms = (1 + _ROUNDING - each.memory_share for each in started)
+    return any(max(starting, share) <= room < starting + share for room in rooms)
 
 
 def _due(guest: Guest, now: float) -> float:
