@@ -258,6 +258,15 @@ def test_misses_that_the_slo_allows_or_that_a_neighbours_start_causes_move_nothi
     assert world.run(600).moves == moves
 
 
+def test_misses_are_forgotten_when_a_neighbour_leaves():
+    world, late = missing_world(1.0)
+    world.services["1b-1"].rate, world.services["1b-1"].presence = 300, 1.0
+    world.run(90)
+    world.services["1b-1"].rate, late.misses = 0.2, 0.0
+    assert world.run(420).services["1b-1"].pods
+    assert world.homes(late.name) == ["h100-0"]
+
+
 def test_a_long_prompt_gets_a_place_that_holds_it():
     world = World(quiet(2)).run(60)
     footprint = world.sharing("8b-0").footprints["h100"]

@@ -38,7 +38,7 @@ def site_of(pool: Pool, footprint: Footprint) -> Site:
 
 def arrange(members: Sequence[Member], now: float) -> list[Member]:
     """Each with the home and the place that it should have."""
-    members = [_evicted(homes.woken(each, now), now) for each in members]
+    members = _with_fresh_tallies([_evicted(homes.woken(each, now), now) for each in members])
     if not any(_is_due(each, now) for each in members):
         return members
     members = [_outgrown(homes.rehomed(each, now), now) for each in members]
@@ -78,6 +78,17 @@ def arrange(members: Sequence[Member], now: float) -> list[Member]:
 def closing(member: Member, pool: str, until: float) -> Member:
     closed = {**member.usage.closed_until, pool: until}
     return replace(member, usage=replace(member.usage, closed_until=closed))
+
+
+def _with_fresh_tallies(members: Sequence[Member]) -> list[Member]:
+    """Misses beside a neighbour that is leaving say nothing of the host without it."""
+    left = {old.host for each in members for old in _left_behind(each, each.lodging.place)}
+    return [
+        replace(each, usage=replace(each.usage, tally=Tally()))
+        if each.lodging.place and each.lodging.place.host in left
+        else each
+        for each in members
+    ]
 
 
 def _is_due(member: Member, now: float) -> bool:
