@@ -31,6 +31,7 @@ _READ_BYTES = 2**20
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 _PATIENCE_S = 300.0
 _LOG_EVERY_S = 30.0
+_CAUSES_SHOWN, _MAX_CAUSE_CHARS = 5, 300
 
 
 class BatchError(Exception):
@@ -53,7 +54,30 @@ class _Errors(Struct):
 
 class _Named(Struct):
     id: str = ""
+
+
+class _Response(Struct):
+    status_code: int = 200
+    body: msgspec.Raw = msgspec.Raw()
+
+
+class _Failure(Struct):
+    message: str = ""
+
+
+class _Result(Struct):
     custom_id: str = ""
+    response: _Response | None = None
+    error: _Failure | None = None
+
+    @property
+    def cause(self) -> str | None:
+        """Why it failed, if it did."""
+        if self.error:
+            return self.error.message
+        if self.response and (status := self.response.status_code) != 200:
+            return _message_in(bytes(self.response.body)) or f"It got status {status}."
+        return None
 
 
 class BatchState(Struct):
@@ -64,6 +88,10 @@ class BatchState(Struct):
     output_file_id: str | None = None
     error_file_id: str | None = None
 
+    @property
+    def file_ids(self) -> list[str]:
+        return [it for it in (self.output_file_id, self.error_file_id) if it]
+
 
 def read_input(path: Path) -> tuple[str, dict[str, int]]:
     """Its endpoint, and the line of each `custom_id`. Finding fault is left to the gateway."""
@@ -71,6 +99,8 @@ def read_input(path: Path) -> tuple[str, dict[str, int]]:
         raise ValueError(f"{path} is not a plain file. Save the requests to one first.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over {MAX_FILE_BYTES // 2**20} MiB. Split it.")
+    if not path.stat().st_size:
+        raise ValueError(f"{path} is empty. Write one request on each line.")
     endpoint, places, splitter = None, {}, LineSplitter(MAX_FILE_BYTES)
     with path.open("rb") as file:
         for piece in chain(iter(lambda: file.read(_READ_BYTES), b""), [b""]):
@@ -82,12 +112,12 @@ def read_input(path: Path) -> tuple[str, dict[str, int]]:
     return endpoint or ENDPOINTS[0], places
 
 
-def report(batch: BatchState, file: Path, output: Path) -> Iterator[str]:
-    for it in batch.errors.data if batch.errors else ():
+def report(batch: BatchState, failures: list[Problem], file: Path, output: Path) -> Iterator[str]:
+    for it in [*(batch.errors.data if batch.errors else ()), *failures]:
         message = printable(it.message)
         yield f"{file}:{it.line}: {message}" if it.line else f"{file}: {message}"
     counts = batch.request_counts
-    if batch.output_file_id or batch.error_file_id:
+    if batch.file_ids:
         outcome = f"{counts.completed:,} answered, {counts.failed:,} failed"
         yield f"Batch {batch.status}: {outcome}. The results are in {output}"
     else:
@@ -116,14 +146,19 @@ class BatchClient:
             return self._ask(_Named, "POST", "/batches", json=asked).id
         finally:
             # The batch keeps what it needs, and the tenant has the room back when it ends.
-            with contextlib.suppress(BatchError):
-                self._ask(_Named, "DELETE", f"/files/{file_id}")
+            self.delete(file_id)
+
+    def delete(self, file_id: str) -> None:
+        """If that fails, the file stays until it expires."""
+        with contextlib.suppress(BatchError):
+            self._ask(_Named, "DELETE", f"/files/{file_id}")
 
     def wait(self, batch_id: str) -> BatchState:
         console, path = Console(stderr=True), f"/batches/{quote(batch_id, safe='')}"
         columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         pause_s, log_at = _FIRST_PAUSE_S, 0.0
-        with Progress(*columns, console=console, transient=True) as progress:
+        is_log = not console.is_terminal
+        with Progress(*columns, console=console, transient=True, disable=is_log) as progress:
             bar = progress.add_task("", total=None)
             while True:
                 batch = self._patiently(lambda: self._ask(BatchState, "GET", path))
@@ -132,29 +167,39 @@ class BatchClient:
                 counts, label = batch.request_counts, batch.status
                 done = counts.completed + counts.failed
                 progress.update(bar, description=label, completed=done, total=counts.total or None)
-                if not console.is_terminal and time.monotonic() >= log_at:
+                if is_log and time.monotonic() >= log_at:
                     log_at = time.monotonic() + _LOG_EVERY_S
                     console.out(f"{label}: {done:,} of {counts.total:,}" if done else label)
                 time.sleep(pause_s)
                 pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
 
-    def save_results(self, batch: BatchState, places: dict[str, int], output: Path) -> None:
-        """Answers and errors together, ordered on disk, since they may be gigabytes."""
+    def save_results(
+        self, batch: BatchState, places: dict[str, int], output: Path
+    ) -> list[Problem]:
+        """Answers and errors together, ordered on disk, since they may be gigabytes.
+
+        Returns the first few causes of failure, each with the first line that had it.
+        """
+        failures: dict[str, Problem] = {}
         with tempfile.TemporaryFile(dir=output.parent) as unordered:
             self._patiently(lambda: self._download(batch, unordered))
             unordered.seek(0)
             starts, start = [], 0
             for line in unordered:
-                starts.append((places.get(_decode(line, _Named).custom_id, 0), start))
+                starts.append((places.get(_decode(line, _Result).custom_id, 0), start))
                 start += len(line)
             with output.open("wb") as ordered:
-                for _, start in sorted(starts):
+                for number, start in sorted(starts):
                     unordered.seek(start)
-                    ordered.write(unordered.readline())
+                    ordered.write(line := unordered.readline())
+                    if len(failures) < _CAUSES_SHOWN and (cause := _decode(line, _Result).cause):
+                        shown = Problem("failed", cause[:_MAX_CAUSE_CHARS], line=number)
+                        failures.setdefault(cause, shown)
+        return list(failures.values())
 
     def _download(self, batch: BatchState, into: IO[bytes]) -> None:
         into.seek(0)
-        for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
+        for file_id in batch.file_ids:
             with self._reply("GET", f"/files/{file_id}/content") as reply:
                 into.writelines(reply.iter_bytes())
 
@@ -187,11 +232,14 @@ class BatchClient:
 
 
 def _refusal(reply: httpx.Response) -> str:
-    reply.read()
+    return _message_in(reply.read()) or f"{reply.url} answered with status {reply.status_code}"
+
+
+def _message_in(body: bytes) -> str | None:
     try:
-        return str(reply.json()["error"]["message"])
+        return str(msgspec.json.decode(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
-        return f"{reply.url} answered with status {reply.status_code}"
+        return None
 
 
 def _decode(data: bytes, kind: type[T]) -> T:

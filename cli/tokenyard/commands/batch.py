@@ -51,13 +51,15 @@ def batch(
             batch_id = batch_id or client.send(file, endpoint, window)
             typer.echo(f"Waiting for {batch_id}", err=True)
             ended = client.wait(batch_id)
-            if ended.output_file_id or ended.error_file_id:
-                client.save_results(ended, places, output)
+            failures = client.save_results(ended, places, output) if ended.file_ids else []
+            # Or a nightly job would use up its tenant's room. One that is resumed may be another's.
+            for file_id in () if resume else ended.file_ids:
+                client.delete(file_id)
     except KeyboardInterrupt:
         if batch_id:
             typer.echo(f"It goes on. For its results, add --resume {batch_id}", err=True)
         raise typer.Exit(INTERRUPTED) from None
-    for line in report(ended, file, output):
+    for line in report(ended, failures, file, output):
         typer.echo(line, err=True)
     if ended.status != "completed" or ended.request_counts.failed:
         raise typer.Exit(1)

@@ -21,6 +21,7 @@ _OTHER_FORMATS = {
     b"\x1f\x8b": "The file is compressed with gzip. Upload it unpacked.",
     b"PK\x03\x04": "The file is a zip archive or a workbook. Upload JSON Lines.",
     b"{\n": "This request is spread over several lines. Write each on one, as `jq -c` does.",
+    b"```": "This is a Markdown fence. Keep only the lines of JSON.",
     b"[": f"This opens a JSON array. Write each request on a line of its own: {_SHAPE}.",
 }
 
@@ -120,6 +121,8 @@ def read_fields(data: bytes, encoding: str) -> Fields:
         cause = f"The line is not one whole JSON object: {error}."
         if b"}\r{" in data:
             cause = "Lines end in a carriage return alone. Save the file with LF or CRLF."
+        elif data.lstrip().startswith((b"#", b"//")):
+            cause = "JSON Lines has no comments. Remove this line."
         elif re.search(rb"[:,\[]\s*(NaN|-?Infinity)\s*[,}\]]", data):
             cause = "JSON has no NaN or Infinity. Write a number, or leave the field out."
     for start, text in _OTHER_FORMATS.items():

@@ -281,6 +281,8 @@ async def test_the_command(serving, tmp_path):
     assert (status, "8 answered, 0 failed" in said) == (0, True)
     written = (tmp_path / "night.results.jsonl").read_text().splitlines()
     assert [json.loads(it)["custom_id"] for it in written] == [f"r{n}" for n in range(8)][::-1]
+    assert "\n\n" not in said
+    assert (await client.files.list()).data == [], "it gives the tenant's room back"
 
     file.write_bytes(as_file(numbered(5)))
     batch = await submit(client, file.read_bytes())
@@ -290,7 +292,28 @@ async def test_the_command(serving, tmp_path):
         for it in (tmp_path / "out").read_text().splitlines()
     ]
     assert (status, statuses) == (1, [200, 200, 200, 400, 200])
+    assert f"{file}:4: " in said
+    assert len((await client.files.list()).data) == 3, "it deletes only what it made"
 
     file.write_bytes(as_file(numbered(1)) + b"oops\n")
     said, status = await command()
     assert (status, f"{file}:2: The line is not" in said) == (1, True)
+
+    file.write_bytes(b"")
+    assert "night.jsonl is empty" in (await command())[0]
+
+
+async def test_the_command_says_once_why_requests_failed(serving, tmp_path):
+    async def handler(request):
+        if b'"r2"' in await request.read():
+            return web.json_response({"error": {"message": "Too \x1blong."}}, status=400)
+        return await asyncio.Event().wait()
+
+    _, gateway, _ = await serving(handler)
+    (file := tmp_path / "night.jsonl").write_bytes(as_file(numbered(4)))
+    words = ["batch", str(file), "--url", gateway.url, "--window=3s"]
+    said = (await asyncio.to_thread(CliRunner().invoke, app, words)).stderr
+    assert [it for it in said.splitlines() if it.startswith(str(file))] == [
+        f"{file}:1: The batch's window ended before this request was answered.",
+        f"{file}:3: Too  long.",
+    ]

@@ -66,6 +66,7 @@ async def test_every_bad_line_is_named_and_nothing_runs(serving):
         (as_file([line("e", stream=True)]), "Leave 'stream' out"),
         (as_file([line("é")]).decode().encode("cp1252"), "Save the file as UTF-8"),
         (as_file([line("n", temperature=float("nan"))]), "JSON has no NaN"),
+        (b"# Tonight's requests\n", "has no comments"),
         (as_file([[line("f")]]), "JSON array"),
         (as_file([line("g"), line("h")]).replace(b"\n", b"\r", 1), "carriage return"),
         (b'{"body":' + b"[" * 1900 + b"\n", "not one whole JSON object"),
@@ -86,9 +87,10 @@ async def test_every_bad_line_is_named_and_nothing_runs(serving):
         (gzip.compress(as_file(numbered(1)), mtime=0), "gzip"),
         (json.dumps(numbered(2), indent=1).encode(), "JSON array"),
         (json.dumps(line("a"), indent=1).encode(), "spread over several lines"),
+        (b"```json\n" + as_file(numbered(1)) + b"```\n", "Markdown fence"),
         (as_file(numbered(4)), "may have 3 requests"),
     ],
-    ids=["blank", "packed", "an array", "indented", "long"],
+    ids=["blank", "packed", "an array", "indented", "fenced", "long"],
 )
 async def test_a_file_that_is_wrong_as_a_whole(serving, monkeypatch, content, cause):
     monkeypatch.setattr(plan, "MAX_REQUESTS", 3)
