@@ -39,8 +39,8 @@ def expiry_time(text: str) -> float:
 _IN_ANY_YEAR = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _BY_FOUR = r"(0[48]|[2468][048]|[13579][26])"
 _DAY = rf"([1-9]\d{{3}}-({_IN_ANY_YEAR})|([1-9]\d{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"[T ]{_CLOCK}(:[0-5]\d(\.\d+)?)?(Z|[+-]{_CLOCK})?"
+_HOUR, _SIXTIETH = r"([01]\d|2[0-3])", r"[0-5]\d"
+_TIME = rf"[T ]{_HOUR}:{_SIXTIETH}(:{_SIXTIETH}(\.\d+)?)?(Z|[+-]{_HOUR}(:?{_SIXTIETH})?)?"
 _MOMENT = f"{_DAY}({_TIME})?".replace(r"\d", "[0-9]")  # Python's \d takes other scripts' digits.
 Expiry = Annotated[
     str,

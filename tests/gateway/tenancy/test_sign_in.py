@@ -50,6 +50,7 @@ def test_a_cluster_takes_just_the_expiries_that_a_gateway_can_read():
     pattern = ApiKey.model_json_schema()["properties"]["expires"]["anyOf"][0]["pattern"]
     days = itertools.product((2000, 2027, 2028, 2100, 9999), range(14), range(33))
     times = "T23:59", " 12:00:00.5+02:00", "T25:00", "T12:60", "T12:00:61Z", "T12:00+24:00"
+    times += "T12:00:00+0000", "T12:00:00-0530", " 12:00:00+02", "T12:00+2400"
     texts = ["{}-{:02}-{:02}".format(*it) for it in days] + [f"2027-01-31{it}" for it in times]
     for text in texts:
         if re.search(pattern, text):
