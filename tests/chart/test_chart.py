@@ -36,7 +36,7 @@ EVERYTHING = {
         "policy": "prefix",
         "slo": {"ttft": "2s", "tpot": "50ms"},
         "maxBodySize": "8MiB",
-        "files": {"claim": "batches", "limit": "1TiB"},
+        "files": {"claim": "batches", "limit": "1Ti"},
         "corsOrigins": ["https://app.example", "*"],
         "timeouts": {"connect": "1s", "firstToken": "1m", "idle": "30s", "wake": "20m"},
         "drain": {"delaySeconds": 0, "timeoutSeconds": 600},
@@ -78,7 +78,7 @@ def test_any_release_name_installs_and_its_pods_pass_restricted_security(
 
 def test_batches_are_kept_in_a_claim_or_a_bucket(kube):
     spec = pod_spec(rendered(kube, EVERYTHING), "gateway")
-    assert {"--files=/files", "--files-limit=1TiB"} <= set(spec["containers"][0]["args"])
+    assert {"--files=/files", "--files-limit=1Ti"} <= set(spec["containers"][0]["args"])
     assert {"name": "files", "mountPath": "/files"} in spec["containers"][0]["volumeMounts"]
     assert {"name": "files", "persistentVolumeClaim": {"claimName": "batches"}} in spec["volumes"]
     values = {"gateway": {"files": {"url": "s3://team/batches", "existingSecret": "s3"}}}
