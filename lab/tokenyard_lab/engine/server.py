@@ -227,9 +227,8 @@ class _Api:
         prompt = self._chat_tokens(body)
         self._runner.check_size([prompt], 1)
         room = self._settings.max_model_len - fake_model.count(prompt)
-        with_context = api != "responses"
         return json_response(
-            token_routes.rendered(body, prompt, room, with_parse_context=with_context)
+            token_routes.rendered(body, prompt, room, is_response=api == "responses")
         )
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:

@@ -122,6 +122,7 @@ async def response(client, **fields):
     reply = await client.responses.create(
         model="m", input="Hello", max_output_tokens=TOKENS, temperature=0, **fields
     )
+    assert reply.id.startswith("resp_")
     return reply.service_tier, (reply.output_text, reply.status, reply.usage.output_tokens)
 
 

@@ -42,7 +42,7 @@ class _ParseContext(Struct):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def rendered(body: bodies.Chat, prompt: bytes, room: int, *, with_parse_context: bool) -> Json:
+def rendered(body: bodies.Chat, prompt: bytes, room: int, *, is_response: bool) -> Json:
     max_tokens = body.limits(body.max_completion_tokens or body.max_tokens, room).max_tokens
     grammar = _Grammar("\n".join(names)) if (names := body.must_call()) else None
     options = {**(body.chat_template_kwargs or {}), "enable_thinking": body.thinks()}
@@ -51,7 +51,7 @@ def rendered(body: bodies.Chat, prompt: bytes, room: int, *, with_parse_context:
         body.tools, choice, body.parallel_tool_calls, body.include_reasoning, options
     )
     return {
-        "request_id": f"chatcmpl-{secrets.token_hex(8)}",
+        "request_id": ("resp_" if is_response else "chatcmpl-") + secrets.token_hex(8),
         "token_ids": fake_model.to_ids(prompt),
         "sampling_params": _Sampling(
             max_tokens, body.n or 1, body.min_tokens, body.ignore_eos, body.stop, grammar
@@ -59,7 +59,7 @@ def rendered(body: bodies.Chat, prompt: bytes, room: int, *, with_parse_context:
         "model": body.model,
         "features": None,
         "reasoning_parser_kwargs": {"chat_template_kwargs": options},
-        "parse_context": context if with_parse_context else None,
+        "parse_context": None if is_response else context,
         "output_mode": "tokens",
         "stream": bool(body.stream),
         "stream_options": body.stream_options,
