@@ -116,7 +116,8 @@ def _follow_slo(round_: ScalingRound, state: ModelState, current: int) -> Recomm
         return Recommendation("load", Count(current, ""), state, is_due)
     if memory.sizes is None:
         rule = "the fewest replicas run" if round_.may_shrink or not current else "none is added"
-        count = Count(0 if round_.may_shrink else current, f"No request has come yet, so {rule}.")
+        reason = f"No online request has come yet, so {rule}."
+        count = Count(0 if round_.may_shrink else current, reason)
         return Recommendation("replicas", count, state)
     count, queue = metric.by_queue(model, current, state.metric, round_.may_shrink, now)
     return Recommendation("replicas", count, replace(state, metric=queue))

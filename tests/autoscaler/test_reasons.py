@@ -47,5 +47,5 @@ def test_a_reason_names_what_decided(fields, words):
 
 def test_the_first_traffic_is_told_of_though_the_fleet_stays():
     (quiet, _), (busy, replicas) = messages(Service(), (0, 1)).items()
-    assert quiet.startswith("No request has come yet")
+    assert quiet.startswith("No online request has come yet")
     assert (busy.startswith("Requests arrive at"), replicas) == (True, 1)
