@@ -104,7 +104,7 @@ def _is_capped(plan: FleetPlan, pool: Pool, left: Ledger) -> bool:
 
 def _lacks_gpus_of(pool: Pool, plan: FleetPlan, decision: Decision) -> bool:
     """Where nodes run out before a limit does, it is the scheduler that preempts."""
-    if decision.shortfall and decision.explanation.limit in ("maxGPUs", "powerBudget"):
+    if decision.is_at_gpu_limit:
         return _least_gpus(plan, pool) > 0
     pods = plan.round.model.pods
     return any(

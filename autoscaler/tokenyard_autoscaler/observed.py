@@ -72,6 +72,10 @@ class Standing:
     """Its replicas cannot be stopped."""
 
 
+LEAST_ALLOWED_MISSES = 0.002
+"""The share of requests that may miss, however near to 1 the `attainment` is."""
+
+
 @dataclass(frozen=True, slots=True)
 class Targets:
     """Without either latency, replicas are kept from saturating."""
@@ -176,6 +180,18 @@ class ModelObservation:
     @property
     def reports(self) -> list[ModelDemand]:
         return [report for report in self.demand.values() if report]
+
+    @property
+    def open_requests(self) -> int:
+        """At all gateways, waiting or running. Each one's background work counts as one."""
+        return sum(
+            report.held
+            + report.queued
+            + report.too_long
+            + report.has_background
+            + sum(it.in_flight for it in report.backends)
+            for report in self.reports
+        )
 
     @property
     def ready(self) -> Counter[str]:

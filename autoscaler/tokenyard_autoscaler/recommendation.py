@@ -66,14 +66,7 @@ def recommend(round_: ScalingRound) -> Recommendation:
 def _sleep(round_: ScalingRound, current: int) -> tuple[Count | None, ModelState]:
     """The count is None while the model should be awake."""
     model, state, now = round_.model, round_.state, round_.now
-    is_called = state.traffic.just_offered > 0 or any(
-        report.held
-        or report.queued
-        or report.too_long
-        or report.has_background
-        or any(each.in_flight for each in report.backends)
-        for report in model.reports
-    )
+    is_called = state.traffic.just_offered > 0 or model.open_requests > 0
     if model.scaling.policy == "slo" and not model.scaling.min_replicas:
         is_called = is_called or state.experience.expects_requests(round_.lead_s)
     is_unwatched, active_at = state.traffic.whole_since == inf, state.active_at

@@ -20,14 +20,13 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenyard_autoscaler.observed import Targets
+from tokenyard_autoscaler.observed import LEAST_ALLOWED_MISSES, Targets
 from tokenyard_core.wire.demand import PROMPT_CLASSES, PoolSpeed
 
 Floats = NDArray[np.float64]
 
 _BUSY = np.concatenate([np.geomspace(0.002, 0.05, 8), np.linspace(0.075, 0.9, 34)])
 """The values of `u` that are tried."""
-_LEAST_ALLOWED_MISSES = 0.002
 _USABLE_KV = 0.95
 _TPOT_WITHOUT_TARGET = 4.0
 """In idle steps. Beyond it, throughput gains little and latency climbs fast."""
@@ -72,7 +71,7 @@ def capacity(
     contexts: Mapping[str, int] | None = None,
 ) -> Capacity:
     """`contexts` are the longest sequences. Where one is not given, the cache is the limit."""
-    allowed = max(1 - targets.attainment, _LEAST_ALLOWED_MISSES)
+    allowed = max(1 - targets.attainment, LEAST_ALLOWED_MISSES)
     engines = {
         name: _Costs(sizes, speed, (contexts or {}).get(name)) for name, speed in speeds.items()
     }

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from tokenyard_autoscaler.observed import ModelObservation, Targets
+from tokenyard_autoscaler.observed import LEAST_ALLOWED_MISSES, ModelObservation, Targets
 from tokenyard_autoscaler.policies.budget import Correction, ErrorBudget, Evidence
 from tokenyard_autoscaler.policies.capacity import Capacity, Floats, Sizes, capacity
 from tokenyard_autoscaler.policies.hindsight import Hindsight, Terms
@@ -83,7 +83,7 @@ def hold_s(startup_s: float) -> float:
 
 
 def budget_of(targets: Targets) -> float:
-    return min(max(1 - targets.attainment, 0.002), 0.5)
+    return min(max(1 - targets.attainment, LEAST_ALLOWED_MISSES), 0.5)
 
 
 def account(

@@ -16,10 +16,10 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from tokenyard_autoscaler.observed import LEAST_ALLOWED_MISSES
 from tokenyard_autoscaler.policies.capacity import Floats
 
 MOST_GUESTS = 12
-_LEAST_ALLOWED_MISSES = 0.002
 _DRAIN_IN_REQUESTS = 2.0
 """A drain lasts as long as the longest open request."""
 
@@ -89,7 +89,7 @@ def _crowding(guests: tuple[Guest, ...]) -> float:
     misses = (found * np.where((sets @ shares > room + 1e-9)[:, None], too_late, with_memory)).sum(
         0
     )
-    return float((misses / np.maximum(1 - column("attainment"), _LEAST_ALLOWED_MISSES)).max())
+    return float((misses / np.maximum(1 - column("attainment"), LEAST_ALLOWED_MISSES)).max())
 
 
 @cache

@@ -16,7 +16,7 @@ from tokenyard_autoscaler.policies.daily import DAY_S
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
 from tokenyard_autoscaler.sharing.appetite import Appetite, doubled_to
 from tokenyard_autoscaler.sharing.misses import REMEDY_S, ROOM, Remedy, Tally
-from tokenyard_autoscaler.sharing.usage import Home, Lodging, Usage, open_requests
+from tokenyard_autoscaler.sharing.usage import Home, Lodging, Usage
 from tokenyard_autoscaler.state import ModelState
 
 BUSY, QUIET = 0.7, 0.35
@@ -74,7 +74,7 @@ def member_of(
         for host in hosts.values()
         if model.name in host.serving and model.name in host.guests and not host.is_terminating
     ]
-    opened, traffic = open_requests(model), state.traffic
+    opened, traffic = model.open_requests, state.traffic
     can_serve = bool(serving or model.ready)
     if _is_disturbed(model, lodging, hosts):
         usage = replace(usage, disturbed_at=now)
@@ -127,7 +127,7 @@ def _adopted(model: ModelObservation, hosts: Mapping[str, Host], now: float) -> 
 
 def woken(member: Member, now: float) -> Member:
     """Asked at every step, since a request waits for the answer."""
-    is_called = open_requests(member.model) or member.traffic.just_offered
+    is_called = member.model.open_requests or member.traffic.just_offered
     if member.lodging.home == "none" and (is_called or member.model.scaling.min_replicas):
         return member.going("host", "It is wanted again.", now)
     return member

@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from tokenyard_autoscaler.decision import Place
-from tokenyard_autoscaler.observed import ModelObservation
 from tokenyard_autoscaler.sharing.misses import Remedy, Tally
 from tokenyard_autoscaler.solver.stuck import FailedStart
 
@@ -107,14 +106,3 @@ class Usage:
         if saved.presence is not None and 1 / _WORTH_SAVING < new / old < _WORTH_SAVING:
             return saved
         return structs.replace(saved, presence=round(self.long_presence, 3))
-
-
-def open_requests(model: ModelObservation) -> int:
-    return sum(
-        report.held
-        + report.queued
-        + report.too_long
-        + report.has_background
-        + sum(it.in_flight for it in report.backends)
-        for report in model.reports
-    )

@@ -5,6 +5,7 @@ import random
 import msgspec
 import xxhash
 
+from tokenyard_core.wire.demand.sizes import BYTES_PER_TOKEN
 from tokenyard_gateway.discovery.source import ServedModel
 from tokenyard_gateway.errors import bad_request
 from tokenyard_gateway.protocol.endpoints import STORED_RESPONSE, Api, Endpoint
@@ -26,7 +27,6 @@ DROPPED_FIELDS = (
     *("kv_transfer_params", "ec_transfer_params", "lora_path", "lora"),
     *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
 )
-BYTES_PER_TOKEN = 4
 _UNCOUNTED_BYTES = 4096
 
 

@@ -61,10 +61,7 @@ class Process:
 
     def exit_reason(self) -> str | None:
         """None while it runs."""
-        status = self._child.poll()
-        if status is None:
-            return None
-        return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+        return exit_reason(self._child)
 
     @property
     def has_succeeded(self) -> bool:
@@ -101,6 +98,13 @@ class Process:
                 self.tail.append(text)
                 with contextlib.suppress(OSError):
                     os.write(sys.stdout.fileno(), f"[{name}] {text}\n".encode())
+
+
+def exit_reason(child: subprocess.Popen[bytes]) -> str | None:
+    status = child.poll()
+    if status is None:
+        return None
+    return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
 
 
 def _reap(group: int) -> bool:

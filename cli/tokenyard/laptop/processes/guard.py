@@ -13,7 +13,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tokenyard_runtime.host.process import GROUP_GUARD
+from tokenyard_runtime.host.process import GROUP_GUARD, exit_reason
 
 MAX_LOG_BYTES = 64 * 2**20
 TAIL_BYTES = 64 * 2**10
@@ -49,10 +49,7 @@ class GuardedProcess:
 
     def exit_reason(self) -> str | None:
         """None while it runs."""
-        status = self._child.poll()
-        if status is None:
-            return None
-        return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+        return exit_reason(self._child)
 
     @property
     def has_succeeded(self) -> bool:

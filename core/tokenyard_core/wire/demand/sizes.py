@@ -5,12 +5,13 @@ PROMPT_CLASSES = 11
 OUTPUT_CLASSES = 5
 """Up to 32 tokens, 128, 512, 2,048, and longer."""
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
+"""A guess, for text that has not been tokenized."""
 
 
 def prompt_class(prompt_tokens: int | None, prompt_bytes: int = 0) -> int:
     """From what is known on arrival, so that the meter and the router always agree."""
-    tokens = prompt_tokens or prompt_bytes // _BYTES_PER_TOKEN or 1
+    tokens = prompt_tokens or prompt_bytes // BYTES_PER_TOKEN or 1
     return min(((tokens - 1) >> 7).bit_length(), PROMPT_CLASSES - 1)
 
 

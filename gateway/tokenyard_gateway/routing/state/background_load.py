@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tokenyard_gateway.routing.state.replica import InFlightRequest
 
-_SHARE_WINDOW_S = 8.0
+SHARE_WINDOW_S = 8.0
 
 
 class BackgroundLoad:
@@ -36,14 +36,14 @@ class BackgroundLoad:
         return untimed_s
 
     def prefill_share(self, now: float) -> float:
-        fading = exp(min(self._last_placed_at - now, 0.0) / _SHARE_WINDOW_S)
-        return self._recent_prefill_s * fading / _SHARE_WINDOW_S
+        fading = exp(min(self._last_placed_at - now, 0.0) / SHARE_WINDOW_S)
+        return self._recent_prefill_s * fading / SHARE_WINDOW_S
 
     def add(self, sent: "InFlightRequest", steps: float, now: float) -> None:
         self.running[sent] = None
         self.context_tokens += sent.prompt_tokens
         self._prefilled_at = max(self._prefilled_at, now) + sent.prefill_s
-        self._recent_prefill_s = self.prefill_share(now) * _SHARE_WINDOW_S + sent.prefill_s
+        self._recent_prefill_s = self.prefill_share(now) * SHARE_WINDOW_S + sent.prefill_s
         self._last_placed_at = now
         sent.step_mark = steps
         if sent.request.streamed and sent.request.generates:

@@ -17,7 +17,7 @@ from math import exp, inf
 
 from tokenyard_core.latency import attention_pairs
 from tokenyard_core.wire.request_record import CandidateEstimate
-from tokenyard_gateway.routing.state.background_load import BackgroundLoad
+from tokenyard_gateway.routing.state.background_load import SHARE_WINDOW_S, BackgroundLoad
 from tokenyard_gateway.routing.state.kv_tiers import Link
 from tokenyard_gateway.routing.state.lora import Adapters
 from tokenyard_gateway.routing.state.odometer import Odometer, Work
@@ -27,8 +27,6 @@ from tokenyard_gateway.routing.types import ReplicaInfo, RoutingRequest
 
 CHUNK_TOKENS = 4096.0
 """Prefill tokens per step. Engines do not say; vLLM's defaults are 2,048 and 8,192."""
-
-_SHARE_WINDOW_S = 8.0
 
 
 def steps_to_first_token(new_tokens: float, is_busy: bool) -> float:
@@ -175,8 +173,8 @@ class Replica:
     def prefill_share(self, now: float) -> float:
         """The share of its time that has lately gone to prefill."""
         since_s = now - self._last_placed_at
-        fading = exp(-since_s / _SHARE_WINDOW_S) if since_s > 0.0 else 1.0
-        return self._recent_prefill_s * fading / _SHARE_WINDOW_S
+        fading = exp(-since_s / SHARE_WINDOW_S) if since_s > 0.0 else 1.0
+        return self._recent_prefill_s * fading / SHARE_WINDOW_S
 
     def remember(self, blocks: Sequence[int]) -> int | None:
         """A prompt has been sent here. Returns the first block that is one-off, if any is."""
@@ -208,7 +206,7 @@ class Replica:
             if sent not in load.prefilling:
                 self._count_prefilled(sent)
             return
-        self._recent_prefill_s = self.prefill_share(now) * _SHARE_WINDOW_S + prefill_s
+        self._recent_prefill_s = self.prefill_share(now) * SHARE_WINDOW_S + prefill_s
         self._last_placed_at = now
         self.requests += 1
         self.context_tokens += sent.prompt_tokens
