@@ -8,7 +8,7 @@ from math import inf
 
 from tokenyard_core.wire.demand import prompt_class
 from tokenyard_core.wire.request_record import CLIENT_LEFT
-from tokenyard_gateway.errors import GatewayError, unavailable
+from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.retries import RequestFailures
 from tokenyard_gateway.protocol.endpoints import Api
@@ -18,14 +18,13 @@ from tokenyard_gateway.protocol.streams.chunks import ABORTED
 from tokenyard_gateway.protocol.streams.reader import ClientStream, StreamReader
 from tokenyard_gateway.protocol.streams.responses import ResponsesStream
 from tokenyard_gateway.protocol.streams.resumption import Fields, Resumption
-from tokenyard_gateway.protocol.streams.token_routes import TokenRoutes
 from tokenyard_gateway.protocol.unstreamed import summarise
 from tokenyard_gateway.protocol.upstream import (
     Changes,
     UpstreamRequest,
     upstream_request,
 )
-from tokenyard_gateway.proxy import long_context, resume
+from tokenyard_gateway.proxy import failover, long_context, resume
 from tokenyard_gateway.proxy.attempt import (
     Attempt,
     AttemptFailedError,
@@ -231,7 +230,8 @@ class Exchange:
                 failures = failures or RequestFailures()
                 restarts = self._may_await_restart(attempt) and await attempt.engine_restarts()
                 if not (rerouted := self._retry(failures, attempt, failure.fault, restarts)):
-                    return self._give_up(failures, failure)
+                    is_resuming = self._state is State.RESUMING
+                    return failover.give_up(self._model, failures, failure, is_resuming=is_resuming)
             in_flight = rerouted
 
     async def _lease_engine(self, attempt: Attempt) -> None:
@@ -381,41 +381,27 @@ class Exchange:
         return self._reroute(avoid)
 
     def _reroute(self, avoid: list[str]) -> InFlightRequest | None:
-        # One answer from two models would be wrong unseen. After an error, a client asks again.
-        if self._state is State.RESUMING and self._weights:
-            alike, pods = (self._weights, None), self._model.pods.items()
-            avoid = avoid + [name for name, it in pods if it.backend.weights_identity not in alike]
-        reroute, only_pod = self._model.admission.reroute, self._to.only_pod
-        if self._state is State.RESUMING and self._resume_from is None:
-            # Pods without token routes are still tried last: a new one's may be unknown as yet.
-            pods = self._model.pods.items()
-            unable = [name for name, it in pods if it.token_routes is TokenRoutes.ABSENT]
-            if unable and (in_flight := reroute(self._route, avoid + unable, only_pod)):
-                return in_flight
-        return reroute(self._route, avoid, only_pod)
+        is_resuming = self._state is State.RESUMING
+        return failover.reroute(
+            self._to,
+            self._route,
+            avoid,
+            weights=self._weights if is_resuming else None,
+            needs_token_routes=is_resuming and self._resume_from is None,
+        )
 
     def _may_await_restart(self, attempt: Attempt) -> bool:
         """Only if nothing else could serve it sooner."""
         if attempt.pod.engine is None or (self._to.has_fallback and not self._sink.status):
             return False
-        others = (it for it in self._model.pods.values() if it is not attempt.pod)
-        return all(it.engine and it.engine.is_stalled for it in others)
+        return failover.others_are_stalled(self._model, attempt.pod)
 
     def _retry(
         self, failures: RequestFailures, attempt: Attempt, fault: Fault, restarts: bool
     ) -> InFlightRequest | None:
-        model, pod = self._model, attempt.pod
-        is_out = not model.ejector.in_service(pod)
-        if not failures.allows_another(
-            pod.name,
-            fault,
-            made_tokens=attempt.first_token_at is not None,
-            pod_at_fault=restarts or (is_out and attempt.started_at <= pod.health.failing_since),
-            budget=model.admission.retry_budget,
-        ):
+        model = self._model
+        if not failover.may_retry(model, failures, attempt, fault, restarts):
             return None
-        if restarts:
-            del failures.faults[pod.name]
         in_flight = self._reroute([*failures.faults])
         if in_flight is None and attempt.met_stale_connection:
             in_flight = self._reroute([])
@@ -425,18 +411,6 @@ class Exchange:
             else:
                 model.metrics.retries += 1
         return in_flight
-
-    def _give_up(self, failures: RequestFailures, failure: AttemptFailedError) -> EngineReply:
-        """Returns the engine's own error if the client can have it, or raises the gateway's."""
-        for name in failures.wrongly_blamed():
-            self._model.ejector.withdraw_strike(name)
-        if self._state is State.RESUMING:
-            raise resume.cut(f"no other pod could continue it ({failure})")
-        if failure.reply is not None:
-            return failure.reply
-        if failure.fault is Fault.TIMEOUT:
-            raise GatewayError(504, "engine_timeout", f"No pod answered in time: {failure}.")
-        raise unavailable("engine_unavailable", f"No pod could answer: {failure}.")
 
 
 def _changes_for(request: InferenceRequest, to: Destination) -> Changes:
