@@ -163,6 +163,11 @@ class Exchange:
             return self._stream.opening_data
         return self._whole.body if self._whole else b""
 
+    @property
+    def _prefers_fallback(self) -> bool:
+        """To waiting for a model that is full or asleep. Background work is in no hurry."""
+        return self._to.has_fallback and not self._route.tier
+
     def _enter(self, state: State) -> None:
         assert state in NEXT_STATES[self._state], f"{self._state} cannot become {state}"
         self._state = state
@@ -175,11 +180,8 @@ class Exchange:
     async def _try_contexts(self) -> EngineReply | bytes:
         """Each turn asks for a longer context than the last pod had."""
         model, to = self._model, self._to
-        admit = (
-            model.admission.admit_soon
-            if to.has_fallback and not self._route.tier
-            else model.admission.admit
-        )
+        admission = model.admission
+        admit = admission.admit_soon if self._prefers_fallback else admission.admit
         while True:
             ending = await self._try_pods(await admit(self._route, to.only_pod))
             if isinstance(ending, bytes) or to.only_pod or not long_context.is_too_long(ending):
@@ -238,7 +240,7 @@ class Exchange:
         model, to, deadline = self._model, self._to, inf
         if self._route.tier is ServiceTier.ONLINE:
             deadline = to.began_at + (model.slo_ttft_s or USUAL_TTFT_S)
-        may_fall_back = to.has_fallback and self._state is State.UNANSWERED
+        may_fall_back = self._prefers_fallback and self._state is State.UNANSWERED
         timeout_s = model.admission.brief_wait_s if may_fall_back else self._settings.wake_timeout_s
         if self._state is State.UNANSWERED:
             self._pod = None  # A request that was never sent is not charged.
@@ -375,8 +377,8 @@ class Exchange:
     async def _detour(self, avoid: list[str]) -> InFlightRequest | None:
         """If its model was scaled to zero meanwhile, it waits as a new request would."""
         admission, to = self._model.admission, self._to
-        may_wait = self._state is State.UNANSWERED and not (to.only_pod or to.has_fallback)
-        if may_wait and admission.awake_since == inf:
+        may_wait = self._state is State.UNANSWERED and not to.only_pod
+        if may_wait and not self._prefers_fallback and admission.awake_since == inf:
             return await admission.admit(self._route, None)
         return self._reroute(avoid)
 

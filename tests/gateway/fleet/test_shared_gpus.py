@@ -13,6 +13,7 @@ from tests.support.gateways import LocalGateway
 from tests.support.host import KEY
 from tests.support.host import Host as HostProcess
 from tests.support.relay import Relay
+from tests.support.tenants import route
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH, REQUESTS_PATH
 from tokenyard_core.wire.host import LEASE_S, Claim, Endpoint
 from tokenyard_gateway.discovery.hosts import hosted_backend
@@ -134,6 +135,18 @@ async def test_flex_work_gives_up_the_gpu_for_a_neighbours_request_and_still_end
         assert not flex.done()
         assert (await flex).json()["usage"]["completion_tokens"] == 3000
         assert await gateway.metric("evictions_total") == 1
+
+
+async def test_flex_work_waits_for_its_targets_turn_where_an_online_request_falls_back(host):
+    await asyncio.to_thread(host.wake, "b", gateway="other")
+    host.claim("other", b=Claim(open=1))
+    async with gateway_for(host, slo_ttft_s=0.2) as gateway:
+        gateway.publish(fleet(host), [], [route("best", {"a": 1}, "b")])
+        await await_until(lambda: gateway.metric("shared_engine_awake", model="b"), "its state")
+        flex = asyncio.create_task(ask(gateway, "best", service_tier="flex"))
+        assert (await ask(gateway, "best")).json()["model"] == "b"
+        host.claim("other")
+        assert (await flex).json()["model"] == "a"
 
 
 async def test_cut_off_from_its_host_a_gateway_serves_on_and_a_sleep_costs_only_a_wait(host):
