@@ -17,7 +17,7 @@ from tokenyard_autoscaler.policies.metric import MetricMemory
 from tokenyard_autoscaler.policies.rules import RULES, RateHistory, Rule
 from tokenyard_autoscaler.policies.slo import Experience, SloMemory
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
-from tokenyard_autoscaler.sharing.usage import Lodging, Usage
+from tokenyard_autoscaler.sharing.usage import Lodging, ModelActivity
 from tokenyard_autoscaler.solver.stuck import FailedStart
 from tokenyard_core.wire.demand import PoolSpeed
 
@@ -86,7 +86,7 @@ class ModelState:
     experience: Experience = field(default_factory=Experience)
     metric: MetricMemory = field(default_factory=MetricMemory)
     trial: Trial = field(default_factory=Trial)
-    usage: Usage | None = None
+    usage: ModelActivity | None = None
     backlog: BacklogReview | None = None
     stepped_at: float | None = None
     active_at: float | None = None

@@ -25,7 +25,7 @@ _DRAIN_IN_REQUESTS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
-class Guest:
+class GuestLoad:
     """One model, as it would be on one pool's GPU."""
 
     memory_share: float
@@ -44,7 +44,7 @@ class Guest:
     attainment: float
 
 
-def has_memory(guests: Sequence[Guest], host_bytes: float) -> bool:
+def has_memory(guests: Sequence[GuestLoad], host_bytes: float) -> bool:
     """Whether all can sleep in host memory, and each can wake beside the others asleep."""
     if len(guests) <= 1:
         return True
@@ -56,13 +56,13 @@ def has_memory(guests: Sequence[Guest], host_bytes: float) -> bool:
     )
 
 
-def crowding(guests: Sequence[Guest]) -> float:
+def crowding(guests: Sequence[GuestLoad]) -> float:
     """The most that any guest's neighbours cost it, where 1 is all the misses that it may have."""
     return _crowding(tuple(guests[:MOST_GUESTS])) if len(guests) > 1 else 0.0
 
 
 @lru_cache(maxsize=4096)
-def _crowding(guests: tuple[Guest, ...]) -> float:
+def _crowding(guests: tuple[GuestLoad, ...]) -> float:
     def column(name: str) -> Floats:
         return np.array([getattr(each, name) for each in guests], dtype=float)
 

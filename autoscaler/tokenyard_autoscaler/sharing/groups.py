@@ -9,9 +9,9 @@ from tokenyard_autoscaler.decision import Place
 from tokenyard_autoscaler.observed import Host, Pool
 from tokenyard_autoscaler.pods import RETRY_POOL_AFTER_S
 from tokenyard_autoscaler.sharing import homes
-from tokenyard_autoscaler.sharing.homes import Member
+from tokenyard_autoscaler.sharing.homes import GroupMember
 from tokenyard_autoscaler.sharing.misses import Tally
-from tokenyard_autoscaler.sharing.packing import Layout, Occupancy, Packer, Site, places_in
+from tokenyard_autoscaler.sharing.packing import Layout, Occupancy, Packer, HostPool, places_in
 from tokenyard_core.offerings.footprints import Footprint
 
 REVIEW_EVERY_S = 30.0
@@ -31,37 +31,37 @@ def host_bytes(pool: Pool, footprint: Footprint) -> float:
     return pool.host_bytes or guess
 
 
-def site_of(pool: Pool, footprint: Footprint) -> Site:
+def host_pool(pool: Pool, footprint: Footprint) -> HostPool:
     price = _UNPRICED if pool.price_per_hour is None else max(pool.price_per_hour, 1e-9)
-    return Site(price, host_bytes(pool, footprint))
+    return HostPool(price, host_bytes(pool, footprint))
 
 
-def arrange(members: Sequence[Member], now: float) -> list[Member]:
+def arrange(members: Sequence[GroupMember], now: float) -> list[GroupMember]:
     """Each with the home and the place that it should have."""
     members = _with_fresh_tallies([_evicted(homes.woken(each, now), now) for each in members])
     if not any(_is_due(each, now) for each in members):
         return members
     members = [_outgrown(homes.rehomed(each, now), now) for each in members]
-    lodgers = {each.model.name: each for each in members if each.lodging.home == "host"}
+    hosted = {each.model.name: each for each in members if each.lodging.home == "host"}
     packer = Packer(
-        _sites(members, now), {name: it.appetite.choices for name, it in lodgers.items()}
+        _host_pools(members, now), {name: it.demand.choices for name, it in hosted.items()}
     )
 
     def settled(for_s: float) -> set[str]:
         return {
             name
-            for name, each in lodgers.items()
+            for name, each in hosted.items()
             if each.is_at_home and now - each.lodging.moved_at >= for_s and each.traffic.heard
         }
 
-    homeless = [name for name, each in lodgers.items() if each.lodging.place is None]
-    seated = packer.seat(_layout(members, packer.sites), homeless)
-    cramped = [name for name, it in lodgers.items() if it.needs_room and name not in homeless]
+    unplaced = [name for name, each in hosted.items() if each.lodging.place is None]
+    seated = packer.seat(_layout(members), unplaced)
+    cramped = [name for name, it in hosted.items() if it.needs_room and name not in unplaced]
     rehoused = packer.rehouse(seated, cramped)
     relieved = packer.relieve(rehoused, settled(_RELIEF_SETTLE_S).difference(cramped))
-    is_heard = all(each.traffic.whole_since <= now - SETTLE_S for each in lodgers.values())
-    is_still = is_heard and relieved == seated and not (homeless or cramped)
-    spared = {name for name, each in lodgers.items() if each.lodging.remedy == "room"}
+    is_heard = all(each.traffic.whole_since <= now - SETTLE_S for each in hosted.values())
+    is_still = is_heard and relieved == seated and not (unplaced or cramped)
+    spared = {name for name, each in hosted.items() if each.lodging.remedy == "room"}
     final = packer.consolidate(relieved, settled(SETTLE_S), spared) if is_still else relieved
     places, moved = places_in(final), []
     for each in members:
@@ -75,12 +75,12 @@ def arrange(members: Sequence[Member], now: float) -> list[Member]:
     return moved
 
 
-def closing(member: Member, pool: str, until: float) -> Member:
+def closing(member: GroupMember, pool: str, until: float) -> GroupMember:
     closed = {**member.usage.closed_until, pool: until}
     return replace(member, usage=replace(member.usage, closed_until=closed))
 
 
-def _with_fresh_tallies(members: Sequence[Member]) -> list[Member]:
+def _with_fresh_tallies(members: Sequence[GroupMember]) -> list[GroupMember]:
     """Misses beside a neighbour that is leaving say nothing of the host without it."""
     left = {old.host for each in members for old in _left_behind(each, each.lodging.place)}
     return [
@@ -91,20 +91,20 @@ def _with_fresh_tallies(members: Sequence[Member]) -> list[Member]:
     ]
 
 
-def _is_due(member: Member, now: float) -> bool:
+def _is_due(member: GroupMember, now: float) -> bool:
     at, lodging = member.state.stepped_at, member.lodging
-    is_homeless = lodging.home == "host" and lodging.place is None
+    is_unplaced = lodging.home == "host" and lodging.place is None
     saved = member.state.saved.lodging
-    if is_homeless or at is None or not saved or lodging.context_tokens > saved.context_tokens:
+    if is_unplaced or at is None or not saved or lodging.context_tokens > saved.context_tokens:
         return True
     return at // REVIEW_EVERY_S != now // REVIEW_EVERY_S
 
 
-def _evicted(member: Member, now: float) -> Member:
+def _evicted(member: GroupMember, now: float) -> GroupMember:
     """Without its place, if that is gone or going."""
     if (place := member.lodging.place) is None:
         return member
-    if place.pool not in member.appetite.footprints:
+    if place.pool not in member.demand.footprints:
         return member.going("host", f"It may no longer run in {place.pool}.", now)
     if (host := member.hosts.get(place.host)) is None:
         return member
@@ -122,10 +122,10 @@ def _evicted(member: Member, now: float) -> Member:
     return member
 
 
-def _outgrown(member: Member, now: float) -> Member:
+def _outgrown(member: GroupMember, now: float) -> GroupMember:
     """If nothing larger can be had, it serves on where it is."""
     place = member.lodging.place
-    if place and member.appetite.has_outgrown(place):
+    if place and member.demand.has_outgrown(place):
         why = f"Its requests need a larger KV cache than it had on {place.host}."
         return member.going("host", why, now)
     return member
@@ -135,17 +135,17 @@ def _is_usable(host: Host) -> bool:
     return not (host.unschedulable or host.is_leaving or host.is_terminating)
 
 
-def _sites(members: Sequence[Member], now: float) -> dict[str, Site]:
+def _host_pools(members: Sequence[GroupMember], now: float) -> dict[str, HostPool]:
     closed = {pool for it in members for pool, at in it.usage.closed_until.items() if at > now}
     return {
-        name: replace(site_of(pool, footprint), is_open=name not in closed)
+        name: replace(host_pool(pool, footprint), is_open=name not in closed)
         for each in members
-        for name, footprint in each.appetite.footprints.items()
-        if (pool := each.appetite.pools.get(name))
+        for name, footprint in each.demand.footprints.items()
+        if (pool := each.demand.pools.get(name))
     }
 
 
-def _layout(members: Sequence[Member], sites: Mapping[str, Site]) -> Layout:
+def _layout(members: Sequence[GroupMember]) -> Layout:
     layout = {
         name: Occupancy(
             host.pool,
@@ -159,18 +159,18 @@ def _layout(members: Sequence[Member], sites: Mapping[str, Site]) -> Layout:
         if place:
             host = layout.get(place.host) or Occupancy(place.pool)
             layout[place.host] = host.with_guest(
-                name, each.appetite.as_guest(place.pool, place.memory_share)
+                name, each.demand.as_guest(place.pool, place.memory_share)
             )
         for old in _left_behind(each, place):
-            guest = each.appetite.as_guest(old.pool, old.memory_share)
+            guest = each.demand.as_guest(old.pool, old.memory_share)
             leaving = {**layout[old.host].leaving, name: guest}
             layout[old.host] = replace(layout[old.host], leaving=leaving)
     return layout
 
 
-def _left_behind(member: Member, place: Place | None) -> list[Place]:
+def _left_behind(member: GroupMember, place: Place | None) -> list[Place]:
     return [
         each
         for each in member.serving
-        if each.pool in member.appetite.footprints and not (place and each.host == place.host)
+        if each.pool in member.demand.footprints and not (place and each.host == place.host)
     ]

@@ -14,9 +14,9 @@ from tokenyard_autoscaler.decision import Place
 from tokenyard_autoscaler.observed import Host, ModelObservation, Pool
 from tokenyard_autoscaler.policies.daily import DAY_S
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
-from tokenyard_autoscaler.sharing.appetite import Appetite, doubled_to
+from tokenyard_autoscaler.sharing.demand import GpuDemand, doubled_to
 from tokenyard_autoscaler.sharing.misses import REMEDY_S, ROOM, Remedy, Tally
-from tokenyard_autoscaler.sharing.usage import Home, Lodging, Usage
+from tokenyard_autoscaler.sharing.usage import Home, Lodging, ModelActivity
 from tokenyard_autoscaler.state import ModelState
 
 BUSY, QUIET = 0.7, 0.35
@@ -27,14 +27,14 @@ _CONTEXT_MEMORY_DAYS = 3
 
 
 @dataclass(frozen=True)
-class Member:
+class GroupMember:
     """One model of a group, as one step sees it."""
 
     model: ModelObservation
     state: ModelState
-    usage: Usage
+    usage: ModelActivity
     lodging: Lodging
-    appetite: Appetite
+    demand: GpuDemand
     hosts: Mapping[str, Host]
     """Its group's."""
     serving: Sequence[Place]
@@ -53,7 +53,7 @@ class Member:
         place = self.lodging.place
         return place is not None and any(each.host == place.host for each in self.serving)
 
-    def going(self, home: Home, why: str, now: float) -> "Member":
+    def going(self, home: Home, why: str, now: float) -> "GroupMember":
         lodging = structs.replace(self.lodging, home=home, why=why, place=None, moved_at=now)
         usage = replace(self.usage, busy_since=inf, quiet_since=inf, tally=Tally())
         return replace(self, lodging=lodging, usage=usage)
@@ -65,10 +65,10 @@ def member_of(
     pools: Mapping[str, Pool],
     hosts: Mapping[str, Host],
     now: float,
-) -> Member:
+) -> GroupMember:
     """With what has been seen since the last step."""
     lodging = state.saved.lodging or _adopted(model, hosts, now)
-    usage = state.usage or Usage.inherited(lodging)
+    usage = state.usage or ModelActivity.inherited(lodging)
     serving = [
         Place(host.name, host.pool, host.guests[model.name])
         for host in hosts.values()
@@ -89,8 +89,8 @@ def member_of(
         usage = replace(usage, active_at=now)
     lodging = usage.noted_in(_with_context(lodging, model, now))
     tokens, tolerance = lodging.context_tokens, ROOM if lodging.remedy == "room" else 1.0
-    appetite = Appetite(model, pools, usage, traffic, tokens, state.saved.speeds, tolerance)
-    return Member(model, state, usage, lodging, appetite, hosts, serving)
+    demand = GpuDemand(model, pools, usage, traffic, tokens, state.saved.speeds, tolerance)
+    return GroupMember(model, state, usage, lodging, demand, hosts, serving)
 
 
 def _is_disturbed(model: ModelObservation, lodging: Lodging, hosts: Mapping[str, Host]) -> bool:
@@ -125,7 +125,7 @@ def _adopted(model: ModelObservation, hosts: Mapping[str, Host], now: float) -> 
     return Lodging("host", "It is new, and taken to be quiet.", moved_at=now)
 
 
-def woken(member: Member, now: float) -> Member:
+def woken(member: GroupMember, now: float) -> GroupMember:
     """Asked at every step, since a request waits for the answer."""
     is_called = member.model.open_requests or member.traffic.just_offered
     if member.lodging.home == "none" and (is_called or member.model.scaling.min_replicas):
@@ -133,11 +133,11 @@ def woken(member: Member, now: float) -> Member:
     return member
 
 
-def rehomed(member: Member, now: float) -> Member:
+def rehomed(member: GroupMember, now: float) -> GroupMember:
     lodging, scaling = member.lodging, member.model.scaling
     if lodging.home == "none":
         return member
-    if why := member.appetite.why_it_cannot_share:
+    if why := member.demand.why_it_cannot_share:
         is_known = lodging.home == "own" and lodging.why == why
         return member if is_known else member.going("own", why, now)
     host = member.hosts.get(lodging.place.host) if lodging.place else None
@@ -145,7 +145,7 @@ def rehomed(member: Member, now: float) -> Member:
         member = member.going("own", "Its engine kept failing on a shared GPU.", now)
         return replace(member, usage=replace(member.usage, quiet_since=now + _RETRY_FAILED_S))
     rate_per_s = member.traffic.rate_per_s(BUSY_FOR_S) if member.traffic.has_rate else 0.0
-    needed, usage = member.appetite.gpus_needed(rate_per_s, lodging.place), member.usage
+    needed, usage = member.demand.gpus_needed(rate_per_s, lodging.place), member.usage
     is_quiet = needed < QUIET and member.traffic.whole_since < inf
     usage = replace(
         usage,
@@ -169,10 +169,10 @@ def rehomed(member: Member, now: float) -> Member:
     return member
 
 
-def _remedied(member: Member, host: Host | None, now: float) -> Member:
+def _remedied(member: GroupMember, host: Host | None, now: float) -> GroupMember:
     lodging, in_time = member.lodging, member.usage.tally.in_time
 
-    def given(remedy: Remedy) -> Member:
+    def given(remedy: Remedy) -> GroupMember:
         return replace(
             member, lodging=structs.replace(lodging, remedy=remedy, remedy_until=now + REMEDY_S)
         )
@@ -185,5 +185,5 @@ def _remedied(member: Member, host: Host | None, now: float) -> Member:
     if lodging.remedy or len(host.guests) == 1:
         return given("replicas").going("own", why, now)
     lodging = structs.replace(lodging, why=why)
-    appetite = replace(member.appetite, tolerance=ROOM)
-    return replace(given("room"), appetite=appetite, needs_room=True)
+    demand = replace(member.demand, tolerance=ROOM)
+    return replace(given("room"), demand=demand, needs_room=True)

@@ -14,7 +14,7 @@ from msgspec import structs
 from tokenyard_autoscaler.decision import Contention, Decision, Explanation, Place
 from tokenyard_autoscaler.observed import Host, ModelObservation, Observed, Pod, Scaling
 from tokenyard_autoscaler.sharing.groups import arrange, closing
-from tokenyard_autoscaler.sharing.homes import Member, member_of
+from tokenyard_autoscaler.sharing.homes import GroupMember, member_of
 from tokenyard_autoscaler.state import ModelState, Saved
 from tokenyard_core.offerings import Offering, Shape
 
@@ -55,12 +55,12 @@ def with_hosts(
 
 def _groups(
     observed: Observed, state: Mapping[str, ModelState], now: float
-) -> dict[str, list[Member]]:
+) -> dict[str, list[GroupMember]]:
     pools = {pool.name: pool for pool in observed.pools}
     hosts: dict[str, dict[str, Host]] = defaultdict(dict)
     for host in observed.hosts:
         hosts[host.group][host.name] = host
-    groups: dict[str, list[Member]] = defaultdict(list)
+    groups: dict[str, list[GroupMember]] = defaultdict(list)
     for model in observed.models:
         if sharing := model.sharing:
             known = state.get(model.name) or ModelState()
@@ -76,7 +76,7 @@ def _is_host(model: ModelObservation) -> bool:
     return model.name.startswith("\0")
 
 
-def _held(member: Member) -> list[Place]:
+def _held(member: GroupMember) -> list[Place]:
     """The place that it is moving to, if any, and those that serve until then."""
     place = member.lodging.place
     if member.is_at_home or member.lodging.home == "none":
@@ -86,22 +86,22 @@ def _held(member: Member) -> list[Place]:
 
 
 def _claims(
-    group: str, before: Sequence[Member], wished: Sequence[Member]
+    group: str, before: Sequence[GroupMember], wished: Sequence[GroupMember]
 ) -> Iterator[tuple[ModelObservation, ModelState]]:
-    hosts, pools = wished[0].hosts, wished[0].appetite.pools
-    guests: dict[tuple[str, str], list[Member]] = {(n, it.pool): [] for n, it in hosts.items()}
+    hosts, pools = wished[0].hosts, wished[0].demand.pools
+    guests: dict[tuple[str, str], list[GroupMember]] = {(n, it.pool): [] for n, it in hosts.items()}
     for each in wished:
         for place in _held(each):
             guests.setdefault((place.host, place.pool), []).append(each)
     promised = {each.lodging.place.host for each in before if each.lodging.place}
-    for (name, pool), lodgers in guests.items():
+    for (name, pool), hosted in guests.items():
         if pool not in pools:
             continue
         offering, host = Offering(pool, Shape(), pools[pool].price_per_hour), hosts.get(name)
-        highest = max(lodgers or wished, key=lambda each: each.model.standing.priority)
+        highest = max(hosted or wished, key=lambda each: each.model.standing.priority)
         model = ModelObservation(
             _key(group, name),
-            Scaling("fixed", replicas=int(bool(lodgers))),
+            Scaling("fixed", replicas=int(bool(hosted))),
             offerings=[offering],
             revisions={offering.name: group},
             standing=replace(highest.model.standing, is_admitted=True),
@@ -112,13 +112,13 @@ def _claims(
             ready_at = host.created_at if host.serving else None
             pod = Pod(name, offering.name, host.created_at, ready_at, host.unschedulable)
             model = replace(model, placed={offering.name: 1}, pods=[pod])
-        failed = next(filter(None, (each.lodging.failed_start for each in lodgers)), None)
+        failed = next(filter(None, (each.lodging.failed_start for each in hosted)), None)
         planned = {offering.name: 1} if name in promised else None
         yield model, ModelState(Saved(planned, failed_start=failed))
 
 
 def _own_parts(
-    before: Sequence[Member], wished: Sequence[Member], now: float
+    before: Sequence[GroupMember], wished: Sequence[GroupMember], now: float
 ) -> Iterator[tuple[str, ModelObservation | None]]:
     """What each asks for by way of replicas. None if it has none, and wants none.
 
@@ -144,7 +144,7 @@ def _own_parts(
             yield model.name, None
 
 
-def _granted(before: Member, wish: Member, answers: Mapping[str, Decision], now: float) -> Member:
+def _granted(before: GroupMember, wish: GroupMember, answers: Mapping[str, Decision], now: float) -> GroupMember:
     """A model whose new host is refused stays where it was."""
     assert wish.model.sharing
     group, place, old = wish.model.sharing.group, wish.lodging.place, before.lodging.place
@@ -162,8 +162,8 @@ def _is_given(host: Decision | None) -> bool:
 
 
 def _decision(
-    member: Member,
-    group: Sequence[Member],
+    member: GroupMember,
+    group: Sequence[GroupMember],
     answers: Mapping[str, Decision],
     wished_host: Decision | None,
 ) -> Decision:
@@ -177,7 +177,7 @@ def _decision(
     if own and lodging.home == "own":
         seen = f"{lodging.why} {own.explanation.seen}".strip()
         return replace(own, explanation=replace(own.explanation, seen=seen), places=places)
-    offerings = member.appetite.offerings
+    offerings = member.demand.offerings
     decision = Decision(
         own.replicas if own else {},
         _explanation(member, group),
@@ -199,7 +199,7 @@ def _decision(
     return replace(decision, contention=wished_host.contention if is_relevant else Contention())
 
 
-def _explanation(member: Member, group: Sequence[Member]) -> Explanation:
+def _explanation(member: GroupMember, group: Sequence[GroupMember]) -> Explanation:
     lodging = member.lodging
     if lodging.home == "none":
         return Explanation("Asleep", lodging.why, "no replicas", 0.0)
@@ -212,14 +212,14 @@ def _explanation(member: Member, group: Sequence[Member]) -> Explanation:
         guests, f"{guests - 1} other Models"
     )
     chosen = f"{place.memory_share:.0%} of the GPU of {place.host}, shared with {company},"
-    price = member.appetite.pools[place.pool].price_per_hour
+    price = member.demand.pools[place.pool].price_per_hour
     if price is None:
         return Explanation("Shared", lodging.why, chosen.rstrip(","))
     return Explanation("Shared", lodging.why, chosen, price / guests)
 
 
 def _next_state(
-    member: Member, stepped: ModelState | None, host: ModelState | None, now: float
+    member: GroupMember, stepped: ModelState | None, host: ModelState | None, now: float
 ) -> ModelState:
     state = stepped or member.state
     lodging = structs.replace(

@@ -18,13 +18,13 @@ from functools import cached_property
 from itertools import count, pairwise
 
 from tokenyard_autoscaler.decision import Place
-from tokenyard_autoscaler.sharing.crowding import Guest, crowding, has_memory
+from tokenyard_autoscaler.sharing.crowding import GuestLoad, crowding, has_memory
 
 ROOMY, CROWDED = 0.6, 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class HostPool:
     """A pool, as a place for hosts."""
 
     price: float
@@ -38,14 +38,14 @@ class Occupancy:
     """Who is on one host."""
 
     pool: str
-    guests: Mapping[str, Guest] = field(default_factory=dict)
-    leaving: Mapping[str, Guest] = field(default_factory=dict)
+    guests: Mapping[str, GuestLoad] = field(default_factory=dict)
+    leaving: Mapping[str, GuestLoad] = field(default_factory=dict)
     """They still take memory, and none of them may come back."""
     takes_guests: bool = True
     is_pending: bool = False
     """It waits for a node."""
 
-    def with_guest(self, name: str, guest: Guest) -> "Occupancy":
+    def with_guest(self, name: str, guest: GuestLoad) -> "Occupancy":
         return replace(self, guests={**self.guests, name: guest})
 
     def without(self, *names: str) -> "Occupancy":
@@ -64,8 +64,8 @@ Layout = dict[str, Occupancy]
 
 @dataclass(frozen=True, slots=True)
 class Packer:
-    sites: Mapping[str, Site]
-    choices: Mapping[str, Mapping[str, Guest]]
+    host_pools: Mapping[str, HostPool]
+    choices: Mapping[str, Mapping[str, GuestLoad]]
     """For each model, what it would be in each pool that it may move to."""
 
     def seat(self, layout: Layout, names: Collection[str]) -> Layout:
@@ -75,7 +75,7 @@ class Packer:
             if host := self._best_host(layout, name, None) or self._pending_host(layout, name):
                 layout = self._joined(layout, host, name)
             else:
-                pool = min(self.choices[name], key=lambda pool: self.sites[pool].price)
+                pool = min(self.choices[name], key=lambda pool: self.host_pools[pool].price)
                 layout = self._joined(*_with_new_host(layout, pool), name)
         return layout
 
@@ -110,7 +110,7 @@ class Packer:
         }
         able = [n for n, it in layout.items() if it.guests and set(it.guests).issubset(movable)]
         able.sort(key=lambda host: sum(it.memory_share for it in layout[host].guests.values()))
-        pairs = pairwise(able) if len(self.sites) > 1 else ()
+        pairs = pairwise(able) if len(self.host_pools) > 1 else ()
         untouched = dict(layout)
         for hosts in (*((host,) for host in able), *pairs):
             if any(layout[host] is not untouched[host] for host in hosts):
@@ -123,7 +123,7 @@ class Packer:
         return layout
 
     def price(self, layout: Layout) -> float:
-        return sum(self.sites[each.pool].price for each in layout.values() if each.guests)
+        return sum(self.host_pools[each.pool].price for each in layout.values() if each.guests)
 
     def _seat_well(self, layout: Layout, names: Collection[str]) -> tuple[Layout, list[str]]:
         """Also returns those for which there is no good place."""
@@ -160,7 +160,7 @@ class Packer:
             return None
         joined = host.with_guest(name, guest)
         everyone = [*joined.guests.values(), *host.leaving.values()]
-        if not has_memory(everyone, self.sites[host.pool].host_bytes):
+        if not has_memory(everyone, self.host_pools[host.pool].host_bytes):
             return None
         return joined if most is None or joined.crowding <= most else None
 
@@ -171,10 +171,10 @@ class Packer:
             host = Occupancy(pool, {name: self.choices[name][pool]})
             for other in others:
                 host = self._admitting(host, other, ROOMY) or host
-            worth = sum(min(self.sites[it].price for it in self.choices[n]) for n in host.guests)
-            return self.sites[pool].price / (worth or 1), self.sites[pool].price, pool
+            worth = sum(min(self.host_pools[it].price for it in self.choices[n]) for n in host.guests)
+            return self.host_pools[pool].price / (worth or 1), self.host_pools[pool].price, pool
 
-        pools = [pool for pool in self.choices[name] if self.sites[pool].is_open]
+        pools = [pool for pool in self.choices[name] if self.host_pools[pool].is_open]
         return min(pools, key=price_for_worth) if len(pools) > 1 else next(iter(pools), None)
 
     def _joined(self, layout: Layout, host: str, name: str) -> Layout:

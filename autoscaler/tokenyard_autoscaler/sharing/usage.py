@@ -43,7 +43,7 @@ class Lodging(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class ModelActivity:
     """Fading means, over the time in which the model could serve and gateways were heard."""
 
     watched_s: float = _FIRST_WEIGHT_S
@@ -63,7 +63,7 @@ class Usage:
     """When it was last moving, or an engine was starting beside it."""
 
     @classmethod
-    def inherited(cls, saved: Lodging | None) -> "Usage":
+    def inherited(cls, saved: Lodging | None) -> "ModelActivity":
         if saved is None or saved.presence is None:
             return cls()
         return cls(_INHERITED_WEIGHT_S, saved.presence)
@@ -74,7 +74,7 @@ class Usage:
         is_lasting = self.short_presence > _LASTING
         return max(self.long_presence, self.short_presence * is_lasting)
 
-    def after(self, open_requests: int, arrivals: float, now: float) -> "Usage":
+    def after(self, open_requests: int, arrivals: float, now: float) -> "ModelActivity":
         elapsed_s = self._elapsed_s(now)
         watched_s = self.watched_s * exp(-elapsed_s / _LONG_S) + elapsed_s
         long, short = elapsed_s / watched_s, 1 - exp(-elapsed_s / _SHORT_S)
@@ -90,7 +90,7 @@ class Usage:
             sampled_at=now,
         )
 
-    def judged(self, met: float, missed: float, now: float) -> "Usage":
+    def judged(self, met: float, missed: float, now: float) -> "ModelActivity":
         """Call it before `after`. A move's own misses must not cause the next."""
         if now - self.disturbed_at < _AFTERMATH_S:
             return self

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from tokenyard_autoscaler import ModelObservation, Sharing
-from tokenyard_autoscaler.sharing.appetite import Appetite
-from tokenyard_autoscaler.sharing.groups import site_of
+from tokenyard_autoscaler.sharing.demand import GpuDemand
+from tokenyard_autoscaler.sharing.groups import host_pool
 from tokenyard_autoscaler.sharing.homes import BUSY
 from tokenyard_autoscaler.sharing.packing import Packer
-from tokenyard_autoscaler.sharing.usage import Usage
+from tokenyard_autoscaler.sharing.usage import ModelActivity
 from tokenyard_lab.planning.fleets import Question
 from tokenyard_lab.planning.workloads import traffic_of
 from tokenyard_lab.simulator.scenario import as_targets
@@ -33,38 +33,38 @@ def hosts_for(
     questions: Mapping[str, Question], sharing: Mapping[str, Sharing]
 ) -> list[PlannedHost]:
     """For the Models in `sharing`. One that is too busy or too large is on none of them."""
-    groups: dict[str, dict[str, Appetite]] = {}
+    groups: dict[str, dict[str, GpuDemand]] = {}
     for name, each in sharing.items():
-        appetite = _appetite(questions[name], each)
-        if appetite.gpus_needed(questions[name].trace.rate_per_s, None) <= BUSY:
-            groups.setdefault(each.group, {})[name] = appetite
+        demand = _demand(questions[name], each)
+        if demand.gpus_needed(questions[name].trace.rate_per_s, None) <= BUSY:
+            groups.setdefault(each.group, {})[name] = demand
     hosts = []
     for group in groups.values():
-        sites = {
-            pool: site_of(each.pools[pool], footprint)
+        host_pools = {
+            pool: host_pool(each.pools[pool], footprint)
             for each in group.values()
             for pool, footprint in each.footprints.items()
         }
-        packer = Packer(sites, {name: each.choices for name, each in group.items()})
+        packer = Packer(host_pools, {name: each.choices for name, each in group.items()})
         for host in packer.consolidate(packer.seat({}, group), group).values():
             if shares := {name: guest.memory_share for name, guest in host.guests.items()}:
-                hosts.append(PlannedHost(host.pool, sites[host.pool].price, shares))
+                hosts.append(PlannedHost(host.pool, host_pools[host.pool].price, shares))
     return hosts
 
 
-def _appetite(question: Question, sharing: Sharing) -> Appetite:
+def _demand(question: Question, sharing: Sharing) -> GpuDemand:
     trace, offerings = question.trace, [each.offering for each in question.offerings]
     model = ModelObservation(
         "", targets=as_targets(question.slo), offerings=offerings, sharing=sharing
     )
     pools = {each.pool.name: each.pool for each in question.offerings if each.offering.gpus == 1}
     longest = max(each.prompt_tokens + each.output_tokens for each in trace.requests)
-    idle = Appetite(model, pools, Usage(), traffic_of(trace), longest, {})
+    idle = GpuDemand(model, pools, ModelActivity(), traffic_of(trace), longest, {})
     # It may well land on its slowest card, which is usually the cheapest.
     request_s = max((each.request_s for each in idle.choices.values()), default=1.0)
     gaps_s = (later.arrival_s - each.arrival_s for each, later in pairwise(trace.requests))
     presence = sum(min(gap_s, request_s) for gap_s in gaps_s) / trace.duration_s
-    usage = Usage(
+    usage = ModelActivity(
         long_presence=presence,
         long_per_s=trace.rate_per_s,
         open_when_present=trace.rate_per_s * request_s / presence,

@@ -117,13 +117,13 @@ class _JointSimulation:
             startup_s = model.fleet.startup_s if now_s else 0.0
             self._operators[seen.name].apply(decision, startup_s)
             started = (Counter(decision.replicas) - Counter(seen.placed)).total()
-            started += self._lodge(model, decision, startup_s)
+            started += self._place_on_hosts(model, decision, startup_s)
             self._starts_s += [now_s] * started if now_s else []
         if not self._gpus or self._gpus[-1][1] != self._paid():
             self._gpus.append((now_s, self._paid()))
         self._clock.after(self._decide_every_s, self._step)
 
-    def _lodge(self, model: SimulatedModel, decision: Decision, startup_s: float) -> int:
+    def _place_on_hosts(self, model: SimulatedModel, decision: Decision, startup_s: float) -> int:
         """Returns the engines that it has ordered."""
         if model.sharing is None:
             return 0

@@ -9,8 +9,8 @@ from tokenyard_autoscaler.decision import Place
 from tokenyard_autoscaler.observed import ModelObservation, Pool, Targets
 from tokenyard_autoscaler.policies.capacity import Sizes, capacity
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
-from tokenyard_autoscaler.sharing.crowding import Guest
-from tokenyard_autoscaler.sharing.usage import Usage
+from tokenyard_autoscaler.sharing.crowding import GuestLoad
+from tokenyard_autoscaler.sharing.usage import ModelActivity
 from tokenyard_autoscaler.shortlist import on_target
 from tokenyard_core.offerings import Offering
 from tokenyard_core.offerings.footprints import Footprint
@@ -29,12 +29,12 @@ _USUAL_REQUEST_S = 2.0
 
 
 @dataclass(frozen=True)
-class Appetite:
+class GpuDemand:
     """It lives for one step, and works out nothing until it is asked."""
 
     model: ModelObservation
     pools: Mapping[str, Pool]
-    usage: Usage
+    usage: ModelActivity
     traffic: TrafficHistory
     context_tokens: int
     learned: Mapping[str, PoolSpeed]
@@ -48,7 +48,7 @@ class Appetite:
         return {pool: each for pool, each in found.items() if pool in self.pools}
 
     @cached_property
-    def choices(self) -> dict[str, Guest]:
+    def choices(self) -> dict[str, GuestLoad]:
         """By pool: what it would be in a new place. Its only place is kept off spot nodes."""
         able = on_target({it.name for it in self.offerings}, self._speeds, self.model.targets)
         tokens = doubled_to(self.context_tokens), doubled_to(_KV_SPARE * self._kv_tokens)
@@ -71,12 +71,12 @@ class Appetite:
             return f"It cannot share, since one GPU does not hold its prompts of {tokens:,} tokens."
         return "It cannot share, since one GPU is too slow for its SLO."
 
-    def as_guest(self, pool: str, memory_share: float) -> Guest:
+    def as_guest(self, pool: str, memory_share: float) -> GuestLoad:
         footprint, usage, targets = self.footprints[pool], self.usage, self.model.targets
         speed = self._speeds.get(footprint.offering.name)
         step_s = speed.step.base_s if speed else 0.0
         prefill_s, work_s = self._work_s(speed) if speed else (0.0, 0.0)
-        return Guest(
+        return GuestLoad(
             memory_share,
             footprint.asleep_share,
             footprint.host_bytes,
