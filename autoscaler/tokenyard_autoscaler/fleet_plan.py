@@ -7,7 +7,6 @@ from math import inf
 
 import numpy as np
 
-from tokenyard_autoscaler.observed import pool_in
 from tokenyard_autoscaler.policies.budget import RESERVE_STARTUPS
 from tokenyard_autoscaler.policies.hindsight import KEEP_STARTUPS, SPARE_TO_SHRINK
 from tokenyard_autoscaler.policies.slo import SloMemory, hold_s
@@ -17,6 +16,7 @@ from tokenyard_autoscaler.solver import offers
 from tokenyard_autoscaler.solver.allotment import Claim
 from tokenyard_autoscaler.solver.optimizer import Fleet, Need, Room
 from tokenyard_autoscaler.solver.placement import PlacementRequest
+from tokenyard_core.offerings.names import pool_in
 
 _PAYBACK_S = 900.0
 """A move must earn back its start-up in this long."""

@@ -13,9 +13,10 @@ from math import ceil
 
 from tokenyard_autoscaler.decision import Contention, Decision
 from tokenyard_autoscaler.fleet_plan import FleetPlan
-from tokenyard_autoscaler.observed import Pool, Standing, by_pool, pool_in
+from tokenyard_autoscaler.observed import Pool, Standing, by_pool
 from tokenyard_autoscaler.solver.allotment import may_outrank
 from tokenyard_autoscaler.solver.placement import Ledger
+from tokenyard_core.offerings.names import pool_in
 
 
 def hand_over(

@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 from tokenyard_core.offerings import Offering, Shape
 from tokenyard_core.offerings.footprints import Footprint
+from tokenyard_core.offerings.names import pool_in
 from tokenyard_core.wire.demand import ModelDemand
 
 Value = TypeVar("Value")
@@ -16,11 +17,6 @@ Amount = TypeVar("Amount", int, float)
 def label(offering: str) -> str:
     """An offering's name for people, in which one GPU goes without saying: `l4`, `h100/tp4`."""
     return offering.removesuffix(f"/{Shape().name}").removeprefix("/")
-
-
-def pool_in(offering: str) -> str:
-    """From its name, since a pod can outlive its offering."""
-    return offering.partition("/")[0]
 
 
 def by_pool(amounts: Mapping[str, Amount]) -> dict[str, Amount]:

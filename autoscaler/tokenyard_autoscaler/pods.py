@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from math import inf
 from statistics import median
 
-from tokenyard_autoscaler.observed import ModelObservation, Pod, pool_in
+from tokenyard_autoscaler.observed import ModelObservation, Pod
+from tokenyard_core.offerings.names import pool_in
 
 USUAL_STARTUP_S = 120.0
 """Until a start has been measured."""

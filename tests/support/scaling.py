@@ -6,9 +6,10 @@ from itertools import count
 from math import inf
 
 from tokenyard_autoscaler import ModelObservation, Observed, Pod, Pool, Scaling, Targets, step
-from tokenyard_autoscaler.observed import Standing, label, pool_in
+from tokenyard_autoscaler.observed import Standing, label
 from tokenyard_core.latency import StepModel
 from tokenyard_core.offerings import Offering, Shape
+from tokenyard_core.offerings.names import pool_in
 from tokenyard_core.wire.demand import BackendLoad, Meter, ModelDemand, PoolSpeed, prompt_class
 
 SLOW = PoolSpeed(StepModel(0.03, 2e-4, 0, 2e-7), 100_000)

@@ -1,6 +1,6 @@
 """Where one group's models would like to be, before anyone else's claim on GPUs is heard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from msgspec import structs
@@ -11,7 +11,7 @@ from tokenyard_autoscaler.pods import RETRY_POOL_AFTER_S
 from tokenyard_autoscaler.sharing import homes
 from tokenyard_autoscaler.sharing.homes import GroupMember
 from tokenyard_autoscaler.sharing.misses import Tally
-from tokenyard_autoscaler.sharing.packing import Layout, Occupancy, Packer, HostPool, places_in
+from tokenyard_autoscaler.sharing.packing import HostPool, Layout, Occupancy, Packer, places_in
 from tokenyard_core.offerings.footprints import Footprint
 
 REVIEW_EVERY_S = 30.0

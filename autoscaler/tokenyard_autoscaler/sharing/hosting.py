@@ -144,7 +144,9 @@ def _own_parts(
             yield model.name, None
 
 
-def _granted(before: GroupMember, wish: GroupMember, answers: Mapping[str, Decision], now: float) -> GroupMember:
+def _granted(
+    before: GroupMember, wish: GroupMember, answers: Mapping[str, Decision], now: float
+) -> GroupMember:
     """A model whose new host is refused stays where it was."""
     assert wish.model.sharing
     group, place, old = wish.model.sharing.group, wish.lodging.place, before.lodging.place

@@ -171,7 +171,9 @@ class Packer:
             host = Occupancy(pool, {name: self.choices[name][pool]})
             for other in others:
                 host = self._admitting(host, other, ROOMY) or host
-            worth = sum(min(self.host_pools[it].price for it in self.choices[n]) for n in host.guests)
+            worth = sum(
+                min(self.host_pools[it].price for it in self.choices[n]) for n in host.guests
+            )
             return self.host_pools[pool].price / (worth or 1), self.host_pools[pool].price, pool
 
         pools = [pool for pool in self.choices[name] if self.host_pools[pool].is_open]

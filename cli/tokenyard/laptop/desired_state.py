@@ -16,12 +16,12 @@ from tokenyard.laptop.sizing import (
 from tokenyard.source_facts import beside
 from tokenyard_autoscaler import Pool, Sharing
 from tokenyard_autoscaler.from_specs import pool_of, sharing_of
-from tokenyard_autoscaler.observed import pool_in
 from tokenyard_core.engines import Engine, Launch, Role
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.kube.priority_classes import PriorityClass
 from tokenyard_core.manifests import Loaded, ManifestError, Problem
 from tokenyard_core.offerings.launches import launch_of
+from tokenyard_core.offerings.names import pool_in
 from tokenyard_core.quantities import parse_quantity_bytes
 from tokenyard_core.served_names import manifest_claims, served_names
 from tokenyard_core.sources import PathSource, parse_source

@@ -12,7 +12,7 @@ from tokenyard.laptop.desired_state import (
 )
 from tokenyard.laptop.host_plan import DesiredGuest, GuestState, observed_hosts, plan_guests
 from tokenyard_autoscaler import Decision, ModelObservation, ModelState, Observed, step
-from tokenyard_autoscaler.observed import pool_in
+from tokenyard_core.offerings.names import pool_in
 from tokenyard_operator.controllers.model import unhealthy_pods
 from tokenyard_operator.controllers.model.autoscaler_input import observe
 from tokenyard_operator.controllers.model.role import DemandReports, ReplicaState

@@ -18,7 +18,7 @@ def batch_metrics(gateway: Gateway) -> Iterator[str]:
         for name, model in gateway.catalogue.models.items()
     ]
     yield from gauge("batch_backlog_requests", "Their requests that have no answer yet.", backlogs)
-    results = [(labels(result=it), worker.shop.results[it]) for it in ("completed", "failed")]
+    results = [(labels(result=it), worker.context.results[it]) for it in ("completed", "failed")]
     yield from counter("batch_requests", "Results that this gateway has stored.", results)
     endings = [(labels(status=it), worker.endings[it]) for it in get_args(Ending)]
     yield from counter("batches", "Batches that ended at this gateway.", endings)

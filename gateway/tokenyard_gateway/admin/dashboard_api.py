@@ -19,7 +19,7 @@ from tokenyard_gateway.admin.request_search import ANY, MAX_ROWS, TROUBLE, Searc
 from tokenyard_gateway.app import Gateway
 from tokenyard_gateway.errors import GatewayError, bad_request
 from tokenyard_gateway.pacing import paced
-from tokenyard_gateway.tenancy.budgets import Purse
+from tokenyard_gateway.tenancy.budgets import BudgetTracker
 
 _MAX_RECORDS_SHOWN = 8
 _OUTCOMES = (TROUBLE, ANY, *get_args(Outcome))
@@ -61,14 +61,14 @@ def insight_routes(gateway: Gateway) -> APIRouter:
 
 
 async def _whole_overview(gateway: Gateway, started_at: float) -> Overview:
-    catalogue, purses = gateway.catalogue, gateway.budgets.purses
+    catalogue, trackers = gateway.catalogue, gateway.budgets.trackers
     known = catalogue.roles, gateway.tenant_names, gateway.gpu_faults
     view = await overview(*known, gateway.request_log, started_at, time.time())
     return msgspec.structs.replace(
         view,
         tenants=[
-            msgspec.structs.replace(it, budget=_budget(purses[it.name]))
-            if it.name in purses
+            msgspec.structs.replace(it, budget=_budget(trackers[it.name]))
+            if it.name in trackers
             else it
             for it in view.tenants
         ],
@@ -79,9 +79,9 @@ async def _whole_overview(gateway: Gateway, started_at: float) -> Overview:
     )
 
 
-def _budget(purse: Purse) -> BudgetView:
-    spent = purse.spent if purse.is_known else None
-    return BudgetView(purse.budget.amount, purse.budget.period, spent, purse.renews_on)
+def _budget(tracker: BudgetTracker) -> BudgetView:
+    spent = tracker.spent if tracker.is_known else None
+    return BudgetView(tracker.budget.amount, tracker.budget.period, spent, tracker.renews_on)
 
 
 def _explained(record: RequestRecord) -> dict[str, object]:

@@ -134,10 +134,10 @@ def _usage(recorder: UsageRecorder) -> Iterator[str]:
 
 def _budgets(gateway: Gateway) -> Iterator[str]:
     """Each gateway reports the same figures."""
-    purses = [(labels(tenant=name), it) for name, it in gateway.budgets.purses.items()]
-    amounts = ((which, it.budget.amount) for which, it in purses)
+    trackers = [(labels(tenant=name), it) for name, it in gateway.budgets.trackers.items()]
+    amounts = ((which, it.budget.amount) for which, it in trackers)
     yield from gauge("tenant_budget", "For its day or month.", amounts)
-    spent = ((which, it.spent) for which, it in purses if it.is_known)
+    spent = ((which, it.spent) for which, it in trackers if it.is_known)
     yield from gauge("tenant_budget_spent", "So far in that period, through all gateways.", spent)
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from tokenyard_core.offerings.names import pool_in
 from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_core.wire.overview import (
     ModelView,
@@ -137,7 +138,7 @@ def _counts(ready: Counter[str], wanted: Mapping[str, int]) -> list[ReplicaCount
 
 
 def _by_pool(by_offering: Mapping[str, int]) -> Counter[str]:
-    return Counter(name.partition("/")[0] for name in Counter(by_offering).elements())
+    return Counter(pool_in(name) for name in Counter(by_offering).elements())
 
 
 def _history(records: Sequence[RequestRecord], known_s: float, now: float) -> list[Traffic | None]:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from tokenyard_core.offerings import Shape
+from tokenyard_core.offerings.names import pool_in, shape_in
 from tokenyard_core.specs import GPUPool
 from tokenyard_core.wire.overview import Holding, ModelView, PodView, PoolView
 from tokenyard_core.wire.overview.health import is_faulty
@@ -26,7 +27,7 @@ async def pool_views(pools: Sequence[GPUPool], models: Sequence[ModelView]) -> l
         for it in model.offerings:
             present = sum(pod.offering == it.name and not pod.host for pod in model.pods)
             if (missing := it.wanted - present) > 0:
-                awaited[it.name.partition("/")[0]][model.name] += missing * _gpus(it.name)
+                awaited[pool_in(it.name)][model.name] += missing * _gpus(it.name)
     views = []
     for name, holders in sorted(seats.items()):
         holdings = [_holding(key[1], holders[key]) async for key in paced(sorted(holders))]
@@ -59,7 +60,7 @@ def _holding(name: str, seats: Sequence[_Seat]) -> Holding:
 
 
 def _gpus(offering: str) -> int:
-    return (Shape.from_name(offering.partition("/")[2]) or Shape()).gpus
+    return (shape_in(offering) or Shape()).gpus
 
 
 def _total(prices: Iterable[float | None]) -> float | None:

@@ -61,7 +61,7 @@ class _LostError(Exception):
 
 
 @dataclass(slots=True)
-class Workshop:
+class RunContext:
     """What all of a gateway's runs share, for as long as it runs."""
 
     gateway: str
@@ -85,11 +85,11 @@ class Workshop:
 class BatchRun:
     """The worker makes it once the journal names this gateway, and drops it when `run` ends."""
 
-    def __init__(self, shop: Workshop, batch: Batch) -> None:
+    def __init__(self, context: RunContext, batch: Batch) -> None:
         self.batch = batch
         self.stirred = asyncio.Event()
         """Has it look at the journal at once."""
-        self._shop = shop
+        self._context = context
         self._done = bytearray(MAX_REQUESTS)
         """A flag for each request. A set would take megabytes for every open batch."""
         self._unwritten: dict[int, Result] = {}
@@ -98,9 +98,9 @@ class BatchRun:
     async def run(self) -> None:
         """Raises `StoreUnavailableError` only where no finished work would be lost."""
         with contextlib.suppress(_LostError):
-            async for segment in self._shop.journals.segments(self.batch):
+            async for segment in self._context.journals.segments(self.batch):
                 self._mark_done(segment)
-            await self._shop.bill(self.batch)
+            await self._context.bill(self.batch)
             try:
                 if not self.batch.ending and (plan := await self._check()):
                     await self._send(plan)
@@ -112,17 +112,19 @@ class BatchRun:
 
     async def _check(self) -> Plan | None:
         """None if that has ended it."""
-        shop, batch = self._shop, self.batch
+        context, batch = self._context, self.batch
         if batch.in_progress_at and (due := self._due_ending()):
             await self._end(*due)
             return None
-        if not (caller := shop.outlet.caller_of(batch)):
+        if not (caller := context.outlet.caller_of(batch)):
             await self._end("failed", _TENANT_GONE)
             return None
         done = self._done if batch.in_progress_at else None
-        planner = Planner(batch.endpoint, caller, shop.outlet.catalogue, shop.outlet.memory, done)
-        async with shop.reading:
-            plan = await planner.read(shop.files.stream(batch.owner, batch.input))
+        planner = Planner(
+            batch.endpoint, caller, context.outlet.catalogue, context.outlet.memory, done
+        )
+        async with context.reading:
+            plan = await planner.read(context.files.stream(batch.owner, batch.input))
         if plan.problems:
             await self._end("failed", *plan.problems)
             return None
@@ -134,10 +136,12 @@ class BatchRun:
         return plan
 
     async def _send(self, plan: Plan) -> None:
-        shop = self._shop
-        self._room_bytes = await shop.files.room_bytes(self.batch.owner)
+        context = self._context
+        self._room_bytes = await context.files.room_bytes(self.batch.owner)
         senders = [
-            LaneSender(shop.outlet, shop.files, self.batch, plan, it, self._add, self._is_backed_up)
+            LaneSender(
+                context.outlet, context.files, self.batch, plan, it, self._add, self._is_backed_up
+            )
             for it in plan.lanes.values()
         ]
         try:
@@ -150,7 +154,7 @@ class BatchRun:
         if due:
             await self._end(*due)
         else:
-            error = shop.files.no_room()
+            error = context.files.no_room()
             await self._end("failed", Problem(error.code, error.message))
 
     async def _keep_writing(self, senders: list[LaneSender]) -> _Due | None:
@@ -174,7 +178,7 @@ class BatchRun:
                         await self._write()
                     if clock() - measured_at >= _MEASURE_ROOM_EVERY_S or self._room_bytes < 0:
                         measured_at = clock()
-                        self._room_bytes = await self._shop.files.room_bytes(self.batch.owner)
+                        self._room_bytes = await self._context.files.room_bytes(self.batch.owner)
         finally:
             for lane in lanes:
                 lane.cancel()
@@ -185,8 +189,10 @@ class BatchRun:
         batch, index = self.batch, 0
         reason = f"batch_{batch.ending}", _UNANSWERED[batch.ending or ""]
         splitter = LineSplitter(batch.input.size)
-        async with self._shop.reading:
-            async for line in lines_of(self._shop.files.stream(batch.owner, batch.input), splitter):
+        async with self._context.reading:
+            async for line in lines_of(
+                self._context.files.stream(batch.owner, batch.input), splitter
+            ):
                 if not self._done[index]:
                     custom_id, _ = read_request(line.data, splitter.encoding, batch.endpoint)
                     self._add(unanswered(batch.id, index, custom_id, *reason))
@@ -197,17 +203,19 @@ class BatchRun:
 
     async def _publish(self) -> None:
         """All that it writes follows from the journal, so two gateways would write the same."""
-        shop, now = self._shop, time.time()
+        context, now = self._context, time.time()
         if not self.batch.file_ids:
             ids = tuple(file_id_of(new_content_key(now), self.batch.output_kept_s) for _ in "12")
             await self._write(lambda it: replace(it, file_ids=ids))
         batch = self.batch
         assert batch.file_ids
-        output, errors = (shop.files.writer(batch.owner, content_key(it)) for it in batch.file_ids)
-        async with shop.reading:
-            async for group in _grouped(shop.journals.segments(batch)):
+        output, errors = (
+            context.files.writer(batch.owner, content_key(it)) for it in batch.file_ids
+        )
+        async with context.reading:
+            async for group in _grouped(context.journals.segments(batch)):
                 segments = iter(group)
-                async for data in each(partial(shop.journals.read_segment, batch), group):
+                async for data in each(partial(context.journals.read_segment, batch), group):
                     split = next(segments).output_bytes
                     await output.write(memoryview(data)[:split])
                     await errors.write(memoryview(data)[split:])
@@ -216,9 +224,9 @@ class BatchRun:
                 if writer.size:
                     await writer.flush()
                     file = File(file_id, writer.size, f"{batch.id}_{kind}.jsonl", "batch_output")
-                    await shop.files.add(batch.owner, file)
+                    await context.files.add(batch.owner, file)
         ended = replace(batch, ended_at=int(time.time()), segment=None)
-        await shop.journals.save(ended)
+        await context.journals.save(ended)
         self.batch = ended
 
     def _due_ending(self) -> _Due | None:
@@ -229,7 +237,7 @@ class BatchRun:
             return "completed", None
         if time.time() >= batch.expires_at:
             return "expired", None
-        is_revoked = self._shop.outlet.directory.has_revoked(batch.tenant, batch.key)
+        is_revoked = self._context.outlet.directory.has_revoked(batch.tenant, batch.key)
         return ("failed", _KEY_REVOKED) if is_revoked else None
 
     def _add(self, result: Result) -> None:
@@ -259,12 +267,12 @@ class BatchRun:
 
     async def _write(self, change: Callable[[Batch], Batch] | None = None) -> None:
         """Stores the results that it has, a part's worth to an entry, and then the change."""
-        shop, owed = self._shop, list(self._unwritten)
+        context, owed = self._context, list(self._unwritten)
         while (owed := [it for it in owed if it in self._unwritten]) or change:
             results, segment = _part_of(self._unwritten[it] for it in owed), None
             changed = with_results(self.batch, results, str(datetime.now(UTC).date()))
             if results:
-                segment = await shop.journals.add_segment(
+                segment = await context.journals.add_segment(
                     self.batch,
                     [it.request for it in results],
                     output=b"".join(it.line for it in results if it.is_ok),
@@ -273,9 +281,9 @@ class BatchRun:
             is_last = len(results) == len(owed)
             if change and is_last:
                 changed = change(changed)
-            if entry := await shop.journals.append(changed, segment):
+            if entry := await context.journals.append(changed, segment):
                 self._advance(entry, [segment] if segment else [])
-                await shop.bill(entry)
+                await context.bill(entry)
                 if is_last:
                     return
             else:
@@ -283,12 +291,12 @@ class BatchRun:
 
     async def _catch_up(self, *, is_behind: bool = False) -> None:
         """With a cancel, a rival's claim, or an entry of its own whose write seemed to fail."""
-        journals, before = self._shop.journals, self.batch
+        journals, before = self._context.journals, self.batch
         if is_behind:
             last = await journals.find(before.owner, before.id, before)
         else:
             last = await journals.last_entry(before)
-        if last is None or last.ended_at or last.holder != self._shop.gateway:
+        if last is None or last.ended_at or last.holder != self._context.gateway:
             raise _LostError
         self._advance(last, [it async for it in journals.segments(last, before.serial)])
 
@@ -303,9 +311,9 @@ class BatchRun:
             self._room_bytes -= segment.output_bytes + segment.error_bytes
             for result in filter(None, (self._unwritten.pop(it, None) for it in segment.requests)):
                 self._unwritten_bytes -= len(result.line)
-                self._shop.results["completed" if result.is_ok else "failed"] += 1
+                self._context.results["completed" if result.is_ok else "failed"] += 1
                 for model, used in result.charges:
-                    self._shop.usage.show(entry.tenant, model, used)
+                    self._context.usage.show(entry.tenant, model, used)
 
 
 def _part_of(results: Iterable[Result]) -> list[Result]:

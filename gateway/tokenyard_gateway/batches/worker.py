@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from tokenyard_gateway.batches.files import Files
 from tokenyard_gateway.batches.journal import Journals, Mark
 from tokenyard_gateway.batches.records import Batch, content_key
-from tokenyard_gateway.batches.run import BatchRun, Workshop
+from tokenyard_gateway.batches.run import BatchRun, RunContext
 from tokenyard_gateway.batches.sending import Outlet
 from tokenyard_gateway.batches.store import Store, StoreUnavailableError
 from tokenyard_gateway.tenancy.caller import UNRESTRICTED
@@ -39,7 +39,7 @@ class Worker:
         self.store = Store(url)
         self.files = Files(self.store, limit_bytes)
         self.journals = Journals(self.store)
-        self.shop = Workshop(secrets.token_hex(8), self.files, self.journals, outlet, usage)
+        self.context = RunContext(secrets.token_hex(8), self.files, self.journals, outlet, usage)
         self.runs: dict[str, BatchRun] = {}
         self.endings = Counter[str]()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -65,7 +65,7 @@ class Worker:
     async def create(self, batch: Batch) -> Batch:
         if not self._is_stopping:
             await self._beat()
-            batch = replace(batch, holder=self.shop.gateway)
+            batch = replace(batch, holder=self.context.gateway)
         await self.journals.create(batch)
         self._start(batch)
         return batch
@@ -100,14 +100,14 @@ class Worker:
             if self._has_beaten:
                 with contextlib.suppress(StoreUnavailableError, TimeoutError):
                     async with asyncio.timeout(_LEAVING_S):
-                        await self.store.delete(f"gateways/{self.shop.gateway}")
+                        await self.store.delete(f"gateways/{self.context.gateway}")
 
     async def _keep_beating(self) -> None:
         if self.runs:
             await self._beat()
 
     async def _beat(self) -> None:
-        path, beat = f"gateways/{self.shop.gateway}", secrets.token_hex(8).encode()
+        path, beat = f"gateways/{self.context.gateway}", secrets.token_hex(8).encode()
         await self.store.put(path, beat)
         # Some stores that speak S3 ignore the condition, on which "once" depends.
         if not self._has_beaten and await self.store.put(path, beat, if_absent=True):
@@ -136,13 +136,13 @@ class Worker:
         elif batch.id not in self.runs and self._may_run(batch) and await self._is_free(batch):
             await self._beat()
             # An entry even for its own, so that a write still under way from before cannot win.
-            if claimed := await self.journals.append(replace(batch, holder=self.shop.gateway)):
+            if claimed := await self.journals.append(replace(batch, holder=self.context.gateway)):
                 _log.info("Carrying on with %s", batch.id)
                 self._start(claimed)
 
     def _may_run(self, batch: Batch) -> bool:
         """Gateways in front of other models may share a state folder."""
-        outlet = self.shop.outlet
+        outlet = self.context.outlet
         if not outlet.catalogue.loaded:
             return False
         if batch.ending or time.time() >= batch.expires_at:
@@ -154,7 +154,7 @@ class Worker:
 
     async def _is_free(self, batch: Batch) -> bool:
         holder, now = batch.holder, time.monotonic()
-        if holder is None or holder == self.shop.gateway:
+        if holder is None or holder == self.context.gateway:
             return True
         beat = await self.store.get(f"gateways/{holder}")
         if holder not in self._heard or self._heard[holder][0] != beat:
@@ -163,7 +163,7 @@ class Worker:
 
     def _start(self, batch: Batch) -> None:
         if batch.id not in self.runs and not self._is_stopping:
-            self.runs[batch.id] = run = BatchRun(self.shop, batch)
+            self.runs[batch.id] = run = BatchRun(self.context, batch)
             self._tasks.add(task := asyncio.create_task(self._work(run)))
             task.add_done_callback(self._tasks.discard)
 
@@ -187,7 +187,7 @@ class Worker:
 
     async def _close(self, batch: Batch) -> None:
         """Its mark stays until its bill is safe, so that some gateway will bill it again."""
-        if await self.shop.bill(batch):
+        if await self.context.bill(batch):
             await self.release_input(batch.owner, batch.input.id, but_for=batch.id)
             await self.journals.close(Mark.of(batch))
 

@@ -8,6 +8,7 @@ import msgspec
 from tokenyard_core.kube import resources
 from tokenyard_core.kube.resources import Key, Object
 from tokenyard_core.offerings import Shape
+from tokenyard_core.offerings.names import shape_in
 from tokenyard_core.specs import GPUPool, ModelSpec
 from tokenyard_core.wire.host import HOST_PORT, Endpoint, HostConfig
 from tokenyard_gateway.discovery.source import Backend, Host, Hosted
@@ -86,7 +87,7 @@ def read_host(obj: Object) -> tuple[HostedPod, ...] | None:
             url=resources.pod_url(address, HOST_PORT),
             is_ready=bool(address) and resources.is_serving(obj),
             pool=metadata["labels"].get(resources.POOL_LABEL, "default"),
-            shape=Shape.from_name(offering.partition("/")[2]) or Shape(),
+            shape=shape_in(offering) or Shape(),
             limits=resources.engine_limits(obj["spec"]),
             endpoint=endpoint,
             engines=len(endpoints),

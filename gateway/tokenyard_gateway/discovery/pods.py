@@ -8,6 +8,7 @@ from tokenyard_core.facts import ModelFacts
 from tokenyard_core.kube import resources
 from tokenyard_core.kube.resources import Key, Object
 from tokenyard_core.offerings import Offering, Shape, offering_for
+from tokenyard_core.offerings.names import shape_in
 from tokenyard_core.offerings.shapes import stated_shape
 from tokenyard_core.specs import GPUPool, ModelSpec
 from tokenyard_core.wire.sidecar import SIDECAR_PORT
@@ -98,7 +99,7 @@ def read_pod(obj: Object) -> EnginePod | None:
         is_ready=is_ready,
         model=metadata["labels"][resources.MODEL_LABEL],
         pool=metadata["labels"].get(resources.POOL_LABEL, "default"),
-        shape=Shape.from_name(offering.partition("/")[2]),
+        shape=shape_in(offering),
         served_name=annotations.get(resources.SERVED_NAME_ANNOTATION),
         url=f"http://{host}:{port}",
         limits=resources.engine_limits(obj["spec"]),

@@ -14,6 +14,7 @@ from tokenyard_core.engines import ENGINES
 from tokenyard_core.engines.launch import TRANSFER_PORT
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.offerings import Offering
+from tokenyard_core.offerings.names import pool_in
 from tokenyard_core.served_names import NameRefusal
 from tokenyard_core.specs import Adapter, GPUPool, Model, ModelRoute, Tenant
 from tokenyard_core.specs.model import SLO
@@ -69,7 +70,7 @@ class Backend:
 
     @property
     def pool(self) -> str | None:
-        return self.offering and self.offering.partition("/")[0]
+        return self.offering and pool_in(self.offering)
 
     def is_same_server(self, other: "Backend") -> bool:
         """A new price leaves its health, connections and leases as they are."""

@@ -16,7 +16,7 @@ from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.proxy.stored_responses import StoredResponse
 from tokenyard_gateway.routing.types import ServiceTier, Usage
 from tokenyard_gateway.telemetry.request_log import RequestLog
-from tokenyard_gateway.tenancy.budgets import Budgets, Purse
+from tokenyard_gateway.tenancy.budgets import Budgets, BudgetTracker
 from tokenyard_gateway.tenancy.quotas.gate import QuotaGate
 from tokenyard_gateway.tenancy.quotas.quota import Quota, Reservation
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
@@ -44,7 +44,7 @@ class Account(Struct):
     """One for each model that was tried."""
     reservation: Reservation | None = None
     used_tokens: int = 0
-    purse: Purse | None = None
+    tracker: BudgetTracker | None = None
     cost: float = 0.0
 
 
@@ -79,13 +79,15 @@ class Accountant:
         finally:
             sink.header_lines = quota.headers(gate.now())
 
-    async def enter_budget(self, account: Account, purse: Purse, tier: ServiceTier) -> None:
+    async def enter_budget(
+        self, account: Account, tracker: BudgetTracker, tier: ServiceTier
+    ) -> None:
         try:
-            await self._budgets.enter(purse, tier)
+            await self._budgets.enter(tracker, tier)
         except GatewayError:
-            self._usage.limited(purse.tenant)
+            self._usage.limited(tracker.tenant)
             raise
-        account.purse = purse
+        account.tracker = tracker
 
     def record(self, account: Account, request: InferenceRequest, outcome: Outcome) -> None:
         """A model's failure is recorded at once, so that it scales up while a fallback answers."""
@@ -104,7 +106,7 @@ class Accountant:
                     self._usage.record(caller.name, destination.name, billed, cost, 1, caller.key)
                 else:
                     account.charge(outcome, billed)
-                if account.purse:
+                if account.tracker:
                     account.cost += cost or 0.0
                 if account.reservation:
                     account.used_tokens = _charge(account.reservation, request, outcome, billed)
@@ -123,8 +125,8 @@ class Accountant:
     def close(self, account: Account) -> None:
         if account.reservation:
             self._gate.settle(account.reservation, account.used_tokens)
-        if account.purse:
-            account.purse.settle(account.cost, time.monotonic(), is_recorded=not account.charge)
+        if account.tracker:
+            account.tracker.settle(account.cost, time.monotonic(), is_recorded=not account.charge)
         for record in account.records:
             self._log.add(record, account.charge is not None)
         if self._log.tracing and account.span:

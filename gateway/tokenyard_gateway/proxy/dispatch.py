@@ -52,8 +52,8 @@ class Dispatcher:
             names = self._catalogue.destinations(request)
             if request.tier is ServiceTier.FLEX and http.memory:
                 http.memory.check_spare(http.held_bytes)
-            if caller.purse:
-                await self._accountant.enter_budget(account, caller.purse, request.tier)
+            if caller.tracker:
+                await self._accountant.enter_budget(account, caller.tracker, request.tier)
             if caller.quota:
                 await self._accountant.reserve(account, request, caller.quota, sink)
             if _asks_for_stream(request):
@@ -178,7 +178,7 @@ def _check_fit(request: InferenceRequest, to: Destination, settings: Settings) -
     if needs_guard and not to.model.spec.guards_media:
         message = f"The engine of '{to.name}' cannot keep tenants' caches apart on this route."
         raise bad_request(f"{message} Use /v1/embeddings.")
-    if request.caller.purse and not to.model.is_priced:
+    if request.caller.tracker and not to.model.is_priced:
         message = (
             f"The tenant '{request.caller.name}' has a budget, and '{to.name}' runs on GPUs that "
             "have no price. Set pricePerHour in its GPUPools."

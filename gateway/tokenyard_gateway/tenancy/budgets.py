@@ -47,7 +47,7 @@ def period_of(budget: Budget, today: date) -> tuple[date, date]:
 
 
 class _Lately:
-    """What a `Purse` has spent within a span whose start moves on."""
+    """What a `BudgetTracker` has spent within a span whose start moves on."""
 
     def __init__(self) -> None:
         self.total = 0.0
@@ -65,7 +65,7 @@ class _Lately:
             self.total -= self._costs.popleft()[1]
 
 
-class Purse:
+class BudgetTracker:
     """One tenant's budget as this gateway sees it. `Budgets` keeps it while the tenant has one."""
 
     def __init__(self, tenant: str, budget: Budget) -> None:
@@ -142,7 +142,7 @@ class Budgets:
     """One for each gateway, whose `run` lasts as long as the process."""
 
     def __init__(self, recorder: UsageRecorder, book: QuotaBook) -> None:
-        self.purses: dict[str, Purse] = {}
+        self.trackers: dict[str, BudgetTracker] = {}
         self._recorder = recorder
         self._book = book
         self._changed = asyncio.Event()
@@ -150,43 +150,45 @@ class Budgets:
         self._past_read_at = -inf
 
     def configure(self, budgets: Mapping[str, Budget]) -> None:
-        self.purses = {
-            name: self.purses.get(name) or Purse(name, it) for name, it in budgets.items()
+        self.trackers = {
+            name: self.trackers.get(name) or BudgetTracker(name, it) for name, it in budgets.items()
         }
-        for name, purse in self.purses.items():
-            purse.is_known &= purse.budget.period == budgets[name].period
-            purse.budget = budgets[name]
+        for name, tracker in self.trackers.items():
+            tracker.is_known &= tracker.budget.period == budgets[name].period
+            tracker.budget = budgets[name]
         self._changed.set()
 
-    async def enter(self, purse: Purse, tier: ServiceTier) -> None:
-        """Raises the refusal. Otherwise the purse's `settle` must follow."""
+    async def enter(self, tracker: BudgetTracker, tier: ServiceTier) -> None:
+        """Raises the refusal. Otherwise the tracker's `settle` must follow."""
         # A batch tries again by itself, and would take all the places for waiting.
         give_up_at = time.monotonic() + (0.0 if tier is ServiceTier.BATCH else _WAIT_S)
-        while not purse.has_room(self._book.gateways, tier):
-            if purse.is_spent:
-                raise purse.refusal()
-            if time.monotonic() >= give_up_at or purse.waiters >= _MAX_WAITERS:
-                message = f"The tenant '{purse.tenant}' has so little of its budget left that "
+        while not tracker.has_room(self._book.gateways, tier):
+            if tracker.is_spent:
+                raise tracker.refusal()
+            if time.monotonic() >= give_up_at or tracker.waiters >= _MAX_WAITERS:
+                message = f"The tenant '{tracker.tenant}' has so little of its budget left that "
                 message += "other requests may spend it. Try again in a moment."
-                if not purse.is_known:
-                    message = f"What the tenant '{purse.tenant}' has spent cannot be read just now."
+                if not tracker.is_known:
+                    message = (
+                        f"What the tenant '{tracker.tenant}' has spent cannot be read just now."
+                    )
                 raise GatewayError(429, "rate_limit_exceeded", message, retry_after_s=NEWS_S)
-            purse.waiters += 1
+            tracker.waiters += 1
             try:
                 await asyncio.sleep(_POLL_S)
             finally:
-                purse.waiters -= 1
-        purse.open_requests += 1
+                tracker.waiters -= 1
+        tracker.open_requests += 1
 
     async def run(self) -> None:
         has_caught_up, replicator = False, self._recorder.replicator
         while True:
-            if not self.purses:
+            if not self.trackers:
                 self._changed.clear()
                 await self._changed.wait()
                 continue
             today, began_at = datetime.now(UTC).date(), time.monotonic()
-            close = [it for it in self.purses.values() if it.is_known and it.is_close(began_at)]
+            close = [it for it in self.trackers.values() if it.is_known and it.is_close(began_at)]
             if replicator and (close or not has_caught_up):
                 # With Redis down, it goes by its own copy.
                 with contextlib.suppress(StoreError):
@@ -201,22 +203,22 @@ class Budgets:
             await asyncio.sleep(max(_REFRESH_S, pause_s))
 
     async def _refresh(self, today: date, heard_at: float) -> None:
-        purses = [(it, it.budget, it.since_refresh) for it in self.purses.values()]
+        trackers = [(it, it.budget, it.since_refresh) for it in self.trackers.values()]
         began_at = time.monotonic()
-        firsts = {period_of(budget, today)[0] for _, budget, _ in purses}
+        firsts = {period_of(budget, today)[0] for _, budget, _ in trackers}
         totals = {first: await self._totals(first, today) for first in firsts}
-        for purse, budget, counted in purses:
+        for tracker, budget, counted in trackers:
             first, used = period_of(budget, today)[0], Used()
             for part in totals[first]:
-                used.add(part.get(purse.tenant, Used()))
-            purse.begin_period(first)
-            purse.take_as_billed(began_at - BATCH_NEWS_S)
-            purse.recorded = used.cost or 0.0
-            purse.since_refresh -= counted
-            purse.is_known = purse.budget.period == budget.period
-            purse.usual_cost = purse.usual_cost or purse.recorded / max(used.requests, 1)
+                used.add(part.get(tracker.tenant, Used()))
+            tracker.begin_period(first)
+            tracker.take_as_billed(began_at - BATCH_NEWS_S)
+            tracker.recorded = used.cost or 0.0
+            tracker.since_refresh -= counted
+            tracker.is_known = tracker.budget.period == budget.period
+            tracker.usual_cost = tracker.usual_cost or tracker.recorded / max(used.requests, 1)
             # Cut off from the others, it never hears, and so keeps to its share of what was left.
-            purse.take_as_heard(heard_at - NEWS_S)
+            tracker.take_as_heard(heard_at - NEWS_S)
 
     async def _totals(self, first: date, today: date) -> list[dict[str, Used]]:
         """By tenant, in parts that add up. Yesterday's may still be on its way."""

@@ -8,7 +8,7 @@ from math import inf
 from tokenyard_core.model_patterns import ModelPatterns
 from tokenyard_core.specs import Tenant
 from tokenyard_gateway.routing.types import Share
-from tokenyard_gateway.tenancy.budgets import Purse
+from tokenyard_gateway.tenancy.budgets import BudgetTracker
 from tokenyard_gateway.tenancy.quotas.quota import Quota
 
 OIDC_KEY_PREFIX = "oidc:"
@@ -27,7 +27,7 @@ class Caller:
     has_rivals: bool = True
     """False where there are no Tenants, which spares routers the accounts for taking turns."""
     quota: Quota | None = None
-    purse: Purse | None = None
+    tracker: BudgetTracker | None = None
     key: str = ""
     """What usage calls the key that it presented."""
     cache_salt: str = field(default="", repr=False)
@@ -75,7 +75,9 @@ class Credential:
     """Made at its first request, since making thousands at once would stall streams."""
 
 
-def caller_for(tenant: Tenant, secret: str, quota: Quota | None, purse: Purse | None) -> Caller:
+def caller_for(
+    tenant: Tenant, secret: str, quota: Quota | None, tracker: BudgetTracker | None
+) -> Caller:
     spec = tenant.spec
     # A Tenant that is made again under an old name inherits nothing.
     identity = f"tenant/{tenant.name}/{tenant.metadata.uid or ''}"
@@ -86,7 +88,7 @@ def caller_for(tenant: Tenant, secret: str, quota: Quota | None, purse: Purse | 
         models=None if spec.models is None else ModelPatterns(spec.models),
         may_steer=spec.may_steer,
         quota=quota,
-        purse=purse,
+        tracker=tracker,
         cache_salt=_derived(secret, f"cache/{cache}".encode()),
         signing_key=_derived(secret, f"responses/{identity}".encode()),
         identity=identity,

@@ -172,7 +172,7 @@ class Directory:
     def _caller_of(self, tenant: Tenant) -> Caller:
         if known := self._callers.get(tenant.name):
             return known
-        purse = self._budgets.purses.get(tenant.name) if self._budgets else None
+        tracker = self._budgets.trackers.get(tenant.name) if self._budgets else None
         quota = self._book.quotas[tenant.name] if tenant.name in self._limits else None
-        self._callers[tenant.name] = caller = caller_for(tenant, self._secret, quota, purse)
+        self._callers[tenant.name] = caller = caller_for(tenant, self._secret, quota, tracker)
         return caller

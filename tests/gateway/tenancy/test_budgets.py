@@ -16,7 +16,7 @@ from tokenyard_core.api_keys import key_hash
 from tokenyard_core.specs.tenant import Budget
 from tokenyard_gateway.discovery.source import ServedModel
 from tokenyard_gateway.routing.types import ServiceTier
-from tokenyard_gateway.tenancy.budgets import BATCH_NEWS_S, NEWS_S, Purse, period_of
+from tokenyard_gateway.tenancy.budgets import BATCH_NEWS_S, NEWS_S, BudgetTracker, period_of
 from tokenyard_gateway.tenancy.usage.bill import Sample, extended
 from tokenyard_gateway.tenancy.usage.ledger import Ledger
 from tokenyard_gateway.tenancy.usage.rows import BILL, Used, as_csv
@@ -91,8 +91,8 @@ async def test_a_budget_cannot_use_gpus_that_have_no_price(start):
 def test_gateways_that_hear_of_each_other_late_hold_a_budget_within_two_percent(seed):
     """Left alone, they would spend all of it before the first news came."""
     random, amount = Random(seed), 1000.0
-    purses = [Purse("a", Budget(amount=amount, period="day")) for _ in range(3)]
-    weights = [random.random() for _ in purses]
+    trackers = [BudgetTracker("a", Budget(amount=amount, period="day")) for _ in range(3)]
+    weights = [random.random() for _ in trackers]
     settled, running = [], []
     for tick in range(1200):
         now = tick / 20
@@ -100,33 +100,33 @@ def test_gateways_that_hear_of_each_other_late_hold_a_budget_within_two_percent(
             running.remove(each)
             each[1].settle(cost := random.uniform(0.5, 1.5), now)
             settled.append((now, each[1], cost))
-        for purse in purses if tick % 5 == 0 else ():
-            heard = (cost for at, by, cost in settled if by is purse or at < now - NEWS_S + 0.5)
-            purse.recorded, purse.since_refresh, purse.is_known = sum(heard), 0.0, True
-            purse.take_as_heard(now - NEWS_S)
-        for purse in random.choices(purses, weights, k=25):
-            if purse.has_room(len(purses)):
-                purse.open_requests += 1
-                running.append((now + random.uniform(0.05, 1), purse))
+        for tracker in trackers if tick % 5 == 0 else ():
+            heard = (cost for at, by, cost in settled if by is tracker or at < now - NEWS_S + 0.5)
+            tracker.recorded, tracker.since_refresh, tracker.is_known = sum(heard), 0.0, True
+            tracker.take_as_heard(now - NEWS_S)
+        for tracker in random.choices(trackers, weights, k=25):
+            if tracker.has_room(len(trackers)):
+                tracker.open_requests += 1
+                running.append((now + random.uniform(0.05, 1), tracker))
 
     assert amount <= sum(cost for *_, cost in settled) <= 1.02 * amount
 
 
-def known_purse(amount):
-    purse = Purse("a", Budget(amount=amount, period="day"))
-    purse.is_known, purse.usual_cost = True, 1.0
-    return purse
+def known_tracker(amount):
+    tracker = BudgetTracker("a", Budget(amount=amount, period="day"))
+    tracker.is_known, tracker.usual_cost = True, 1.0
+    return tracker
 
 
 def test_a_batch_holds_a_budget_although_it_is_billed_only_every_ten_seconds():
-    purse, spent = known_purse(500), 0
+    tracker, spent = known_tracker(500), 0
     for now in range(200):
-        purse.recorded = spent if now % 10 == 0 else purse.recorded
-        purse.take_as_billed(now - BATCH_NEWS_S)
+        tracker.recorded = spent if now % 10 == 0 else tracker.recorded
+        tracker.take_as_billed(now - BATCH_NEWS_S)
         for _ in range(30):
-            if purse.has_room(1, ServiceTier.BATCH):
-                purse.open_requests, spent = 1, spent + 1
-                purse.settle(1.0, now, is_recorded=False)
+            if tracker.has_room(1, ServiceTier.BATCH):
+                tracker.open_requests, spent = 1, spent + 1
+                tracker.settle(1.0, now, is_recorded=False)
     assert spent == 500
 
 
@@ -141,36 +141,36 @@ async def test_a_batch_ends_when_its_budget_is_spent(start, tmp_path):
 
 @pytest.mark.parametrize("tier", [ServiceTier.FLEX, ServiceTier.BATCH])
 def test_queued_background_requests_leave_most_of_a_budget_to_online_ones(tier):
-    purse = known_purse(1000)
-    while purse.has_room(3, tier):
-        purse.open_requests += 1
-    purse.recorded = 850
-    assert purse.open_requests > 10
-    assert purse.has_room(3)
+    tracker = known_tracker(1000)
+    while tracker.has_room(3, tier):
+        tracker.open_requests += 1
+    tracker.recorded = 850
+    assert tracker.open_requests > 10
+    assert tracker.has_room(3)
 
 
 def test_a_budget_renews_while_redis_is_down():
-    purse = known_purse(90)
-    purse.begin_period(date(2027, 1, 31))
-    while purse.has_room(3):
-        purse.open_requests += 1
-        purse.settle(1.0, 0)
-    assert purse.spent == 30
+    tracker = known_tracker(90)
+    tracker.begin_period(date(2027, 1, 31))
+    while tracker.has_room(3):
+        tracker.open_requests += 1
+        tracker.settle(1.0, 0)
+    assert tracker.spent == 30
 
-    purse.since_refresh = 0
-    purse.begin_period(date(2027, 2, 1))
-    while purse.has_room(3):
-        purse.open_requests += 1
-        purse.settle(1.0, 0)
-    assert purse.spent == 30
+    tracker.since_refresh = 0
+    tracker.begin_period(date(2027, 2, 1))
+    while tracker.has_room(3):
+        tracker.open_requests += 1
+        tracker.settle(1.0, 0)
+    assert tracker.spent == 30
 
 
 def test_a_request_at_midnight_is_not_refused_for_the_day_before():
-    purse, today = known_purse(0), datetime.now(UTC).date()
-    purse.begin_period(today - timedelta(days=1))
-    assert not purse.is_spent
-    purse.begin_period(today)
-    assert purse.is_spent
+    tracker, today = known_tracker(0), datetime.now(UTC).date()
+    tracker.begin_period(today - timedelta(days=1))
+    assert not tracker.is_spent
+    tracker.begin_period(today)
+    assert tracker.is_spent
 
 
 async def test_a_month_counts_each_of_its_days_and_none_before(start, tmp_path):
