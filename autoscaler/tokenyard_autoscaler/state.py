@@ -71,8 +71,8 @@ class BacklogReview:
     heard_at: float
     requests: dict[str, int]
     """Left, by batch."""
-    ready: dict[str, int]
-    """Of the replicas that were bought for them."""
+    ready_s: dict[str, float] = field(default_factory=dict)
+    """How long the replicas bought for them have been ready since, in all."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Batches buy no GPU, unless one would miss its window or its model sleeps."""
 
 import random
+from itertools import groupby
 
 import pytest
 
@@ -59,6 +60,15 @@ def test_a_batch_that_would_miss_ends_in_time_and_gives_its_replicas_back(seed):
     paid_s = sum(sum(fleet.values()) - 1 for fleet in night.fleets) * TICK_S
     assert paid_s < 1.1 * work_s + 60 * night.most
     assert night.run(40).model.replicas == {"cheap": 1}
+
+
+@pytest.mark.parametrize("work_s", [370, 400, 430, 460])
+def test_what_a_bought_replica_does_is_not_taken_for_spare_room(work_s):
+    night = Night(work_s, window_s=300, busy=0.0, scaling=Scaling("kpa", max_replicas=2)).run(300)
+    assert night.left <= 0
+    sizes = [size for size, _ in groupby(sum(fleet.values()) for fleet in night.fleets)]
+    assert sizes in ([1, 2], [1, 2, 1])
+    assert night.run(40).model.decision.explanation.reason == "ScaledDown"
 
 
 @pytest.mark.parametrize(("price", "bought"), [(8.0, "cheap"), (1.0, "dear")])

@@ -46,16 +46,23 @@ def for_backlog(
     if not (backlogs or bought) or plan.asked.kind == "fixed" or not plan.replicas:
         return decision, replace(state, backlog=None) if review else state
     if review is None or not round_.model.ready:
-        review = _review_of(plan, backlogs, bought)
+        review = _review_of(backlogs, round_.now)
     elif backlogs and round_.now >= review.at + _REVIEW_EVERY_S:
-        bought = _to_buy(plan, backlogs, review, left)
-        review = _review_of(plan, backlogs, bought)
+        bought = _to_buy(plan, backlogs, _brought_up_to_date(review, plan), left)
+        review = _review_of(backlogs, round_.now)
     elif backlogs or None in round_.model.demand.values():
-        review = replace(review, heard_at=round_.now)
+        review = _brought_up_to_date(review, plan)
     elif round_.now >= review.heard_at + _HANDOVER_S:
         bought = {}
     decision, bought = _with_replicas(plan, decision, bought, left)
     saved = structs.replace(state.saved, for_batches=bought)
+    has_given_back = round_.state.saved.for_batches and not bought
+    if has_given_back and plan.replicas == round_.previous and plan.asked.count.has_data:
+        why = replace(decision.explanation, reason="ScaledDown")
+        decision, saved = (
+            replace(decision, explanation=why),
+            structs.replace(saved, explanation=why),
+        )
     return decision, replace(state, saved=saved, backlog=review)
 
 
@@ -71,12 +78,17 @@ def replica_s(backlog: Backlog, speed: PoolSpeed) -> float:
     return speed.step.prefill_s(prompt, 0.0) + (output + 1) * step_s / sequences
 
 
-def _review_of(
-    plan: FleetPlan, backlogs: Mapping[str, Backlog], bought: Mapping[str, int]
-) -> BacklogReview:
-    ready = plan.round.model.ready - Counter(plan.replicas)
-    requests = {name: each.requests for name, each in backlogs.items()}
-    return BacklogReview(plan.round.now, plan.round.now, requests, dict(ready & Counter(bought)))
+def _review_of(backlogs: Mapping[str, Backlog], now: float) -> BacklogReview:
+    return BacklogReview(now, now, {name: each.requests for name, each in backlogs.items()})
+
+
+def _brought_up_to_date(review: BacklogReview, plan: FleetPlan) -> BacklogReview:
+    """A replica that starts between two reviews counts from then, or its work would seem free."""
+    round_, ready_s = plan.round, dict(review.ready_s)
+    beyond_plan = round_.model.ready - Counter(plan.replicas)
+    for name, count in (beyond_plan & Counter(round_.state.saved.for_batches)).items():
+        ready_s[name] = ready_s.get(name, 0.0) + count * (round_.now - review.heard_at)
+    return replace(review, heard_at=round_.now, ready_s=ready_s)
 
 
 def _to_buy(
@@ -97,9 +109,9 @@ def _to_buy(
     done_s = sum(
         max(last.requests.get(n, 0) - it.requests, 0) * each_s[n] for n, it in backlogs.items()
     )
-    promised = sum(worth.get(name, 0.0) * count for name, count in last.ready.items())
+    promised_s = sum(worth.get(name, 0.0) * seconds for name, seconds in last.ready_s.items())
     # Bought replicas that do less than was promised are made up for, but only so far.
-    spare = max(done_s / (round_.now - last.at) - promised, -promised / 2)
+    spare = max(done_s - promised_s, -promised_s / 2) / (round_.now - last.at)
     held = sum(worth.get(name, 0.0) * count for name, count in bought.items())
     works = [
         (it.requests * each_s[n], it.due_at - round_.now - round_.lead_s)
