@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from tokenyard_core.latency import StepModel
 
 MAX_TOKENS = 1 << 28
@@ -108,8 +110,7 @@ class ReplicaInfo:
     """Other models' engines use its GPU too, so its speed says nothing of its offering's."""
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct, gc=False):
     prompt_tokens: int
     cached_tokens: int | None
     output_tokens: int

@@ -15,10 +15,11 @@ replicas that others use least, and all send a named session to one home, found 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
 from math import inf, sqrt
 from operator import attrgetter
+
+from msgspec import Struct
 
 from tokenyard_gateway.routing.policies.base import (
     USUAL_TPOT_S,
@@ -71,8 +72,7 @@ _requests = attrgetter("requests")
 _prefill_rate = attrgetter("speed.prefill_tokens_per_s")
 
 
-@dataclass(slots=True)
-class Forecast:
+class Forecast(Struct, frozen=True):
     replica: Replica
     own_miss: float
     """The chance that the request misses a target."""

@@ -215,10 +215,11 @@ class Queue:
 
     def _is_preceded(self, share: Share, now: float) -> bool:
         """By another line, here or at another gateway. It may overtake its own."""
-        rank = self._accounts.rank
-        others = [other for other in self._lines.by_share if other != share]
-        if others and min(rank(other, now) for other in others) < rank(share, now):
-            return True
+        if self._lines.by_share:
+            rank = self._accounts.rank
+            others = [other for other in self._lines.by_share if other != share]
+            if others and min(rank(other, now) for other in others) < rank(share, now):
+                return True
         return self._accounts.gives_way(share, now)
 
     def _spare_room(

@@ -50,8 +50,9 @@ class _Rates:
             self.usually_offered *= kept
             self.short *= (kept := exp(since_s / _SHORT_S))
             self.offered *= kept
-        self.long = max(self.long + tokens / _LONG_S, 0.0)
-        self.short = max(self.short + tokens / _SHORT_S, 0.0)
+        if tokens:
+            self.long = max(self.long + tokens / _LONG_S, 0.0)
+            self.short = max(self.short + tokens / _SHORT_S, 0.0)
         if self.offered < _SURGE * self.usually_offered:
             return self.long
         return max(self.long, min(self.short, self.offered / _FLOOD))
@@ -147,10 +148,11 @@ class TenantAccounts:
 
     def is_lowest(self, share: Share, now: float) -> bool:
         """No lower priority has lately been served."""
-        return not any(
-            order > share.order and now - served_at < _LONG_S
-            for order, served_at in self._served_at.items()
-        )
+        own_order = share.order
+        for order, served_at in self._served_at.items():
+            if order > own_order and now - served_at < _LONG_S:
+                return False
+        return True
 
     def is_quiet(self, share: Share, now: float) -> bool:
         """It asks for far less than an equal is served, so it is not what fills the fleet."""

@@ -90,12 +90,17 @@ class CacheView:
         position, added_bytes = len(blocks), 0
         for block in reversed(blocks):
             position -= 1
-            if block in modelled:
+            if block not in holders:
+                holders[block] = bit
+            elif block in modelled:
                 modelled.move_to_end(block)
-            elif block not in reported:
-                modelled[block] = size = BLOCK_BYTES[position]
-                added_bytes += size
-                holders[block] = holders[block] | bit if block in holders else bit
+                continue
+            elif block in reported:
+                continue
+            else:
+                holders[block] |= bit
+            modelled[block] = size = BLOCK_BYTES[position]
+            added_bytes += size
         self._used_bytes += added_bytes
         self.evict()
 
@@ -113,14 +118,16 @@ class CacheView:
     def evict(self) -> None:
         modelled, reported = self._modelled, self._reported
         excess_blocks = len(modelled) + len(reported) - self._index.blocks_per_cache
-        while modelled and (excess_blocks > 0 or self._used_bytes > self.capacity_bytes):
+        used_bytes, capacity_bytes = self._used_bytes, self.capacity_bytes
+        gone: list[int] = []
+        while modelled and (used_bytes > capacity_bytes or len(gone) < excess_blocks):
             block, size = modelled.popitem(False)
-            self._used_bytes -= size
-            excess_blocks -= 1
-            self._release(block)
-        while excess_blocks > 0:
-            self._release(reported.popitem(False)[0])
-            excess_blocks -= 1
+            used_bytes -= size
+            gone.append(block)
+        while len(gone) < excess_blocks:
+            gone.append(reported.popitem(False)[0])
+        self._used_bytes = used_bytes
+        self._release(gone)
 
     def report(self, stored: Sequence[int], dropped: Iterable[int]) -> None:
         """Apply the engine's own word. `stored` is in prompt order."""
@@ -129,7 +136,7 @@ class CacheView:
             if block in self._modelled or block in self._reported:
                 self._used_bytes -= self._modelled.pop(block, 0)
                 self._reported.pop(block, None)
-                self._release(block)
+                self._release([block])
         for block in reversed(stored):
             self._used_bytes -= self._modelled.pop(block, 0)
             self._reported[block] = None
@@ -140,8 +147,8 @@ class CacheView:
     def clear(self) -> None:
         self.report((), [*self._modelled, *self._reported])
 
-    def _release(self, block: int) -> None:
-        holders = self._index.holders
-        others = holders.pop(block)
-        if others != self.bit:
-            holders[block] = others ^ self.bit
+    def _release(self, blocks: Iterable[int]) -> None:
+        holders, bit = self._index.holders, self.bit
+        for block in blocks:
+            if (others := holders.pop(block)) != bit:
+                holders[block] = others ^ bit

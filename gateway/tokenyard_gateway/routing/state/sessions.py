@@ -8,7 +8,9 @@ holding more of the model's answers than some earlier prompt that opened alike.
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import filterfalse
+
+from msgspec import Struct
 
 from tokenyard_gateway.routing.state.block_hashes import whole_blocks
 from tokenyard_gateway.routing.state.prefix_index import PrefixIndex
@@ -19,7 +21,7 @@ _LOOSE_END_BYTES = 2048
 """Clients rewrite the end of a prompt, as when they move a reminder to the newest message."""
 
 
-class _LastTurn(NamedTuple):
+class _LastTurn(Struct, frozen=True, gc=False):
     text_bytes: int
     is_follow_up: bool
 
@@ -44,13 +46,13 @@ class Sessions:
         ends = blocks[max(firm_blocks - 1, 0) :]
         if (followed := self._followed(blocks, text_bytes)) is not None:
             del self._last_turns[followed]
-            ends = [followed] if followed in ends else ends
+            end = followed if followed in ends else next(iter(ends), None)
         else:
             # Only its own text will do: every question after a popular prompt repeats that.
-            ends = [block for block in ends if block not in self._index.holders]
-        if ends:
+            end = next(filterfalse(self._index.holders.__contains__, ends), None)
+        if end is not None:
             is_follow_up = followed is not None or self._has_own_answer(blocks, answers)
-            self._last_turns[ends[0]] = _LastTurn(text_bytes, is_follow_up)
+            self._last_turns[end] = _LastTurn(text_bytes, is_follow_up)
         if blocks:
             fewest = self._fewest_answers
             fewest[blocks[0]] = min(answers, fewest.pop(blocks[0], answers))
