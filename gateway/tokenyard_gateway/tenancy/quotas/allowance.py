@@ -87,12 +87,11 @@ class Allowance:
             self.spare += amount
 
     def expire(self, now: float) -> None:
-        for used in (self._own, *(peer.used for peer in self._peers.values())):
-            while used and (oldest := min(used)) <= now:
-                amount = used.pop(oldest)
-                self.used -= amount
-                if used is self._own:
-                    self.own_used -= amount
+        freed = _drop_expired(self._own, now)
+        self.own_used -= freed
+        for peer in self._peers.values():
+            freed += _drop_expired(peer.used, now)
+        self.used -= freed
 
     def wait_s(self, amount: int, now: float) -> float:
         """Until `amount` fits the limit, if nothing more is spent."""
@@ -103,11 +102,12 @@ class Allowance:
 
     def cushion(self, gateways: int, now: float) -> int:
         """The spare worth holding. Half of what is left stays free, for whoever has a burst."""
-        return 0 if now < self._contended_until else (self.limit - self.used) // (2 * gateways)
+        left = self.limit - self.used
+        return left // (2 * gateways) if left > 0 and now >= self._contended_until else 0
 
     def trim(self, gateways: int, now: float) -> bool:
         """Gives up spare that others' spending has made too large a part. Says whether it did."""
-        cushion = max(self.cushion(gateways, now), 0)
+        cushion = self.cushion(gateways, now)
         if self.spare <= 1.5 * cushion + 1 or self.whole_at == NEVER:
             return False
         self.spare = cushion
@@ -116,14 +116,13 @@ class Allowance:
     def claim(self, waiting: int, gateways: int, now: float) -> Claim:
         """`waiting` is what requests wait to spend. `granted` must follow, on hearing it back."""
         left = max(self.limit - self.used, 0)
-        waiting, cushion = min(waiting, left), max(self.cushion(gateways, now), 0)
         self.spare = min(self.spare, left)
-        needed, free = max(waiting - self.spare, 0), self._free()
+        needed, free = min(waiting, left) - self.spare, self._free()
         if needed > free:
             # Two that each kept a part of what they need would wait for each other.
             self.spare = self._asked = 0
             return Claim(self._own, is_short=True)
-        self._asked = max(min(waiting + cushion - self.spare, free), 0)
+        self._asked = max(min(needed + self.cushion(gateways, now), free), 0)
         return Claim(self._own, self.spare, self._asked)
 
     def statement(self) -> Claim:
@@ -134,7 +133,7 @@ class Allowance:
     def granted(self) -> bool:
         """Says whether it got all that it asked for."""
         asked, self._asked = self._asked, 0
-        grant = min(asked, self._free())
+        grant = asked and min(asked, self._free())
         self.spare += grant
         return grant == asked
 
@@ -165,8 +164,10 @@ class Allowance:
         self._peers = {name: it for name, it in self._peers.items() if it.used or it.spare}
 
     def _free(self) -> int:
-        held = self.used + self.spare + sum(peer.spare for peer in self._peers.values())
-        return max(self.limit - held, 0)
+        free = self.limit - self.used - self.spare
+        for peer in self._peers.values():
+            free -= peer.spare
+        return free if free > 0 else 0
 
     # Cut off from them
 
@@ -186,6 +187,14 @@ class Allowance:
         share = max(ceil(self.limit * (1 / gateways + self._lead) - _ROUNDING_ERROR), 1)
         excess = self.own_used + min(amount, share) - share
         return _until_freed([self._own], excess) - now if excess > 0 else 0.0
+
+
+def _drop_expired(used: dict[int, int], now: float) -> int:
+    """Returns the amount that has stopped counting."""
+    freed = 0
+    while used and (oldest := min(used)) <= now:
+        freed += used.pop(oldest)
+    return freed
 
 
 def _until_freed(everyone: list[dict[int, int]], excess: int) -> float:

@@ -254,12 +254,16 @@ class QuotaBook:
     def _claims(self, quota: Quota, may_ask: bool, now: float) -> list[Claim]:
         if not may_ask:
             return [allowance.statement() for allowance in quota.allowances]
-        sizes = [each.tokens for each in self._waiters.get(quota, ()) if quota.fits(each.tokens)]
+        requests = tokens = 0
+        for waiter in self._waiters.get(quota, ()):
+            if quota.fits(waiter.tokens):
+                requests += 1
+                tokens += waiter.tokens
+        gateways = self.gateways
         return [
-            allowance.claim(waiting, self.gateways, now)
-            for allowance, waiting in zip(
-                quota.allowances, (len(sizes), sum(sizes), len(sizes)), strict=True
-            )
+            quota.requests.claim(requests, gateways, now),
+            quota.tokens.claim(tokens, gateways, now),
+            quota.slots.claim(requests, gateways, now),
         ]
 
     def _spent_by_others(self) -> dict[str, tuple[_SpentByGateway, _SpentByGateway]]:
@@ -272,9 +276,9 @@ class QuotaBook:
     def _hear_own(self, claimed: list[Quota], now: float) -> None:
         self._under_way, self._unanswered_since = None, inf
         for quota in claimed:
-            granted = [allowance.granted() for allowance in quota.allowances]
-            if not all(granted):
-                self._tell_at_once(quota)
+            for allowance in quota.allowances:
+                if not allowance.granted():
+                    self._tell_at_once(quota)
             if quota in self._waiters:
                 self._serve_waiters(quota, now)
 

@@ -1,7 +1,8 @@
 """A tenant's three limits together: whether a request may start, and what it is told."""
 
-from dataclasses import dataclass
 from math import ceil
+
+from msgspec import Struct
 
 from tokenyard_core.specs.tenant import Limits
 from tokenyard_gateway.errors import GatewayError
@@ -14,8 +15,7 @@ _SLOT_RETRY_S = 1.0
 """Nobody knows when an open request will end."""
 
 
-@dataclass(slots=True)
-class Reservation:
+class Reservation(Struct, frozen=True):
     """What one request holds of a quota, from admission until the accountant settles it."""
 
     quota: "Quota"

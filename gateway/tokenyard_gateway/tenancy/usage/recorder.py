@@ -7,10 +7,11 @@ import os
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from copy import copy
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
 
 from tokenyard_gateway.routing.types import Usage
 from tokenyard_gateway.settings import Settings
@@ -39,17 +40,24 @@ class _Outbox:
         self, row_of: Callable[[_Key], Row], write: Callable[[Sequence[Row]], Awaitable[None]]
     ) -> None:
         self.keys: set[_Key] = set()
+        self._keys_under_way: set[_Key] = set()
         self._row_of = row_of
         self._write = write
         self._writing = asyncio.Lock()
         self._warned = False
 
+    def owes(self, key: _Key) -> bool:
+        return key in self.keys or key in self._keys_under_way
+
     async def flush(self) -> None:
         """Raises StoreError."""
         async with self._writing:
-            if rows := {key: self._row_of(key) for key in self.keys}:
-                await self._write(list(rows.values()))
-                self.keys -= {key for key, row in rows.items() if row == self._row_of(key)}
+            # Those of a write that failed are still here. A row that grows meanwhile is added anew.
+            self._keys_under_way |= self.keys
+            self.keys.clear()
+            if self._keys_under_way:
+                await self._write(list(map(self._row_of, self._keys_under_way)))
+                self._keys_under_way.clear()
 
     async def try_flush(self) -> None:
         try:
@@ -162,13 +170,13 @@ class UsageRecorder:
 
     def _row_of(self, key: _Key) -> Row:
         day, api_key, tenant, model = key
-        return tagged(self._run, api_key), (day, tenant, model), copy(self._rows[key])
+        return tagged(self._run, api_key), (day, tenant, model), replace(self._rows[key])
 
     def _retire_past_days(self) -> None:
         # Yesterday stays, for a clock that is set back over midnight.
         yesterday = str(datetime.fromtimestamp(time.time() - _DAY_S, UTC).date())
         for key in [it for it in self._rows if it[0] < yesterday]:
-            if not any(key in outbox.keys for outbox in self._outboxes):
+            if not any(outbox.owes(key) for outbox in self._outboxes):
                 self._retired.setdefault(key[2:], Used()).add(self._rows.pop(key))
 
     def served(self) -> list[tuple[tuple[str, ...], Used]]:
