@@ -4,9 +4,9 @@ Nothing here refuses a body: whether it is valid is the engine's to say.
 """
 
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from tokenyard_gateway.protocol.endpoints import Api, Endpoint
 from tokenyard_gateway.protocol.json_body import JsonBody
@@ -42,7 +42,7 @@ _SYSTEM_FIELDS = ("system", "instructions")
 _CACHE_MARK = re.compile(rb'"cache_control"\s*:\s*(\{[^{}]*\}|null)(?P<comma>\s*,\s*)?')
 
 
-class Prompt(NamedTuple):
+class Prompt(Struct, frozen=True):
     route: RoutingRequest
     media_hosts: set[str]
     """From which an engine would fetch something."""

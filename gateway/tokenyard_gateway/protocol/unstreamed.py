@@ -1,7 +1,5 @@
 """What the gateway must know about an unstreamed answer, without decoding its content."""
 
-from typing import NamedTuple
-
 import msgspec
 
 from tokenyard_gateway.protocol.streams.chunks import CUT_REASONS
@@ -9,7 +7,7 @@ from tokenyard_gateway.protocol.usage import BilledUnits, ReportedUsage
 from tokenyard_gateway.routing.types import Usage
 
 
-class ReplySummary(NamedTuple):
+class ReplySummary(msgspec.Struct, frozen=True):
     usage: Usage | None
     aborted: bool
     """An engine that is stopping answers 200 with the text so far."""

@@ -1,7 +1,9 @@
 """What one attempt sends to an engine, and the stream that reads the reply. No I/O."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from tokenyard_core.engines import Dialect
 from tokenyard_gateway.protocol.endpoints import Api
@@ -19,7 +21,7 @@ Changes = Mapping[str, Any]
 """Fields of a body that the gateway sets."""
 
 
-class UpstreamRequest(NamedTuple):
+class UpstreamRequest(Struct, frozen=True):
     target: bytes
     body: Body
     headers: bytes = JSON_HEADERS

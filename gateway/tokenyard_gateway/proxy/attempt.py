@@ -3,9 +3,10 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable
-from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
+
+from msgspec import Struct
 
 from tokenyard_core.wire.host import ASLEEP_HEADER
 from tokenyard_core.wire.request_record import AttemptRecord
@@ -33,8 +34,7 @@ _DROPPED = (Fault.LOST.value, Fault.TIMEOUT.value)
 _ASLEEP_HEADER = ASLEEP_HEADER.encode()
 
 
-@dataclass(slots=True)
-class EngineReply:
+class EngineReply(Struct):
     status: int
     headers: Headers
     body: bytes

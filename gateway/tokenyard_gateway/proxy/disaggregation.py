@@ -264,5 +264,9 @@ def remote_prefill(
 
 def fetch_params(in_flight: InFlightRequest) -> dict[str, object]:
     """Tells an engine's cache tier how much to load from Redis, and what to evict first."""
-    params = {"max_fetch_tokens": in_flight.fetch_limit, "one_off_from": in_flight.one_off_from}
-    return {name: tokens for name, tokens in params.items() if tokens is not None}
+    params: dict[str, object] = {}
+    if in_flight.fetch_limit is not None:
+        params["max_fetch_tokens"] = in_flight.fetch_limit
+    if in_flight.one_off_from is not None:
+        params["one_off_from"] = in_flight.one_off_from
+    return params

@@ -102,7 +102,7 @@ class CompletionStream(ClientStream):
             return super().feed(data)
         before_usage, content, text, count, after_usage = match.groups()
         self.tokens = max(self.tokens, int(count))
-        transcript.add_text((content or text).decode(errors="replace"), self.tokens)
+        transcript.add_text((content or text).decode("utf-8", "replace"), self.tokens)
         return data if self._show_running_usage else before_usage + after_usage
 
     def _feed_step(self, data: bytes) -> bytes:

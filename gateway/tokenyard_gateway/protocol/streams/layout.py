@@ -14,13 +14,14 @@ class Layout:
     def __init__(self, before: bytes, after: bytes) -> None:
         self._before = before
         self._after = after
+        self._size = len(before) + len(after)
 
     def text_of(self, data: bytes) -> str | None:
         """None unless `data` is one whole event of this layout, with no escape in its text."""
-        if not (data.startswith(self._before) and data.endswith(self._after)):
+        text = data.removeprefix(self._before).removesuffix(self._after)
+        if len(data) - len(text) != self._size or not _UNESCAPED.fullmatch(text):
             return None
-        text = data[len(self._before) : len(data) - len(self._after)]
-        return text.decode(errors="replace") if _UNESCAPED.fullmatch(text) else None
+        return text.decode("utf-8", "replace")
 
 
 def layout_of(event: bytes, text: str) -> Layout | None:

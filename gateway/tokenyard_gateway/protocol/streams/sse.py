@@ -15,15 +15,12 @@ class EventTooLongError(ValueError):
 class EventSplitter:
     """Yields only whole events, so a cut never leaves a client half of one, or half a character."""
 
-    __slots__ = ("_after_cr", "_pending")
+    __slots__ = ("_after_cr", "_pending", "between_events")
 
     def __init__(self) -> None:
         self._pending = bytearray()
         self._after_cr = False
-
-    @property
-    def between_events(self) -> bool:
-        return not self._pending and not self._after_cr
+        self.between_events = True
 
     @property
     def pending_bytes(self) -> int:
@@ -46,6 +43,7 @@ class EventSplitter:
             pending.clear()
         events = data.split(b"\n\n")
         pending += events.pop()
+        self.between_events = not (pending or self._after_cr)
         return events
 
     def _with_lf_line_ends(self, data: bytes) -> bytes:

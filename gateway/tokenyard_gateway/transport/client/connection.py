@@ -28,13 +28,15 @@ class Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append
+        """The parser's callback for each token, which runs no Python."""
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._transport: asyncio.Transport
         self._waiter: asyncio.Future[None] | None = None
         self._sink: Callable[[bytes], bool] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = self._deadline = 0.0
-        self._chunks: list[bytes] = []
         self._unread_bytes = self._head_bytes = 0
         self._paused = self._parked = self._keep_alive = False
         self._lost: str | None = None
@@ -157,9 +159,11 @@ class Connection(asyncio.Protocol):
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.close("the reply's headers were too long")
-        elif self._unread_bytes > _HIGH_WATER_BYTES and not self._paused and self._lost is None:
-            self._paused = True
-            self._transport.pause_reading()
+        elif self._chunks:
+            self._unread_bytes += len(data)
+            if self._unread_bytes > _HIGH_WATER_BYTES and not self._paused and self._lost is None:
+                self._paused = True
+                self._transport.pause_reading()
         self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -191,10 +195,6 @@ class Connection(asyncio.Protocol):
         else:
             self.status = status
             self._keep_alive = self._parser.should_keep_alive()
-
-    def on_body(self, body: bytes) -> None:
-        self._chunks.append(body)
-        self._unread_bytes += len(body)
 
     def on_message_complete(self) -> None:
         self.complete = self.status != 0
