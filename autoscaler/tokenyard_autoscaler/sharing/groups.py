@@ -10,7 +10,7 @@ from tokenyard_autoscaler.observed import Host, Pool
 from tokenyard_autoscaler.pods import RETRY_POOL_AFTER_S
 from tokenyard_autoscaler.sharing import homes
 from tokenyard_autoscaler.sharing.homes import GroupMember
-from tokenyard_autoscaler.sharing.misses import Tally
+from tokenyard_autoscaler.sharing.misses import MissTally
 from tokenyard_autoscaler.sharing.packing import HostPool, Layout, Occupancy, Packer, places_in
 from tokenyard_core.offerings.footprints import Footprint
 
@@ -70,7 +70,7 @@ def arrange(members: Sequence[GroupMember], now: float) -> list[GroupMember]:
             why = f"On {old.host}, too many requests would have waited for a neighbour."
             why = f"Leaving {old.host} makes the group's GPUs cheaper." if is_still else why
         lodging = structs.replace(each.lodging, place=new, why=why, moved_at=now)
-        usage = replace(each.usage, tally=Tally())
+        usage = replace(each.usage, tally=MissTally())
         moved.append(each if old == new else replace(each, lodging=lodging, usage=usage))
     return moved
 
@@ -84,7 +84,7 @@ def _with_fresh_tallies(members: Sequence[GroupMember]) -> list[GroupMember]:
     """Misses beside a neighbour that is leaving say nothing of the host without it."""
     left = {old.host for each in members for old in _left_behind(each, each.lodging.place)}
     return [
-        replace(each, usage=replace(each.usage, tally=Tally()))
+        replace(each, usage=replace(each.usage, tally=MissTally()))
         if each.lodging.place and each.lodging.place.host in left
         else each
         for each in members

@@ -15,7 +15,7 @@ from tokenyard_autoscaler.observed import Host, ModelObservation, Pool
 from tokenyard_autoscaler.policies.daily import DAY_S
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
 from tokenyard_autoscaler.sharing.demand import GpuDemand, doubled_to
-from tokenyard_autoscaler.sharing.misses import REMEDY_S, ROOM, Remedy, Tally
+from tokenyard_autoscaler.sharing.misses import REMEDY_S, ROOM, MissTally, Remedy
 from tokenyard_autoscaler.sharing.usage import Home, Lodging, ModelActivity
 from tokenyard_autoscaler.state import ModelState
 
@@ -55,7 +55,7 @@ class GroupMember:
 
     def going(self, home: Home, why: str, now: float) -> "GroupMember":
         lodging = structs.replace(self.lodging, home=home, why=why, place=None, moved_at=now)
-        usage = replace(self.usage, busy_since=inf, quiet_since=inf, tally=Tally())
+        usage = replace(self.usage, busy_since=inf, quiet_since=inf, tally=MissTally())
         return replace(self, lodging=lodging, usage=usage)
 
 
@@ -177,7 +177,7 @@ def _remedied(member: GroupMember, host: Host | None, now: float) -> GroupMember
             member, lodging=structs.replace(lodging, remedy=remedy, remedy_until=now + REMEDY_S)
         )
 
-    member = replace(member, usage=replace(member.usage, tally=Tally()))
+    member = replace(member, usage=replace(member.usage, tally=MissTally()))
     if host is None:
         # Replicas that it has for its load miss for other reasons, such as a slow scale-up.
         return given("nothing") if lodging.remedy == "replicas" else member

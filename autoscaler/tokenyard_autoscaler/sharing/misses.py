@@ -23,17 +23,17 @@ _SURPRISE = 2.0
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class MissTally:
     """Fading counts of the requests that were judged where it now lives."""
 
     judged: float = 0.0
     missed: float = 0.0
     watched_s: float = 0.0
 
-    def after(self, met: float, missed: float, elapsed_s: float) -> "Tally":
+    def after(self, met: float, missed: float, elapsed_s: float) -> "MissTally":
         kept = exp(-elapsed_s / _MEMORY_S)
         judged = self.judged * kept + met + missed
-        return Tally(judged, self.missed * kept + missed, self.watched_s + elapsed_s)
+        return MissTally(judged, self.missed * kept + missed, self.watched_s + elapsed_s)
 
     def falls_short_of(self, attainment: float) -> bool:
         """By more than chance, or one bad moment, would explain."""

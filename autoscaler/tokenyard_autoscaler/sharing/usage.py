@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from tokenyard_autoscaler.decision import Place
-from tokenyard_autoscaler.sharing.misses import Remedy, Tally
+from tokenyard_autoscaler.sharing.misses import MissTally, Remedy
 from tokenyard_autoscaler.solver.stuck import FailedStart
 
 _LONG_S, _SHORT_S = 3600.0, 120.0
@@ -58,7 +58,7 @@ class ModelActivity:
     quiet_since: float = inf
     closed_until: Mapping[str, float] = field(default_factory=dict)
     """For pools in which a host could not be had."""
-    tally: Tally = field(default_factory=Tally)
+    tally: MissTally = field(default_factory=MissTally)
     disturbed_at: float = -inf
     """When it was last moving, or an engine was starting beside it."""
 
