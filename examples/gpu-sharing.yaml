@@ -3,7 +3,7 @@
 # Remove `engine` to serve the real model.
 apiVersion: tokenyard.dev/v1alpha1
 kind: GPUPool
-metadata: {name: l40s}
+metadata: {name: l40s-shared}
 spec:
   accelerator: L40S
   nodeSelector: {nvidia.com/gpu.product: NVIDIA-L40S}

@@ -17,7 +17,7 @@ from tools.waiting import wait_until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/gpu-sharing.yaml"
 MODELS = "support", "search", "summaries"
-HOST = "quiet-l40s-0"
+HOST = "quiet-l40s-shared-0"
 # Each fits the GPU only alone.
 ARGS = ["--speed=10", "--gpu-memory-utilization=0.8"]
 # Moves take minutes, so the waits are shortened. What is decided, and by whom, stays the same.

@@ -139,7 +139,7 @@ async def catalogue_of(objects):
     with patch("tokenyard_gateway.discovery.kubernetes.Client", lambda _: ListingClient(objects)):
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(source.run(lambda *it: snapshots.put_nowait(it)))
-            models, _, routes, _ = await snapshots.get()
+            models, _, routes, *_ = await snapshots.get()
             running.cancel()
     catalogue = Catalogue(Settings(), Metrics())
     catalogue.publish(models, routes)
