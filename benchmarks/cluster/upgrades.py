@@ -9,12 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 
-from tests.support.installation import (
-    RELEASE_NAMESPACE,
-    gateway_client,
-    model,
-    wait_until_served,
-)
+from tests.support.installation import RELEASE_NAMESPACE, gateway_client, model, wait_until_served
 from tools.cluster.images import CHECKOUT
 from tools.waiting import wait_until
 

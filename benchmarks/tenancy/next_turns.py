@@ -10,12 +10,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from tokenyard_lab.report import SLO
-from tokenyard_lab.simulator import (
-    History,
-    Scenario,
-    parse_fleet,
-    simulate,
-)
+from tokenyard_lab.simulator import History, Scenario, parse_fleet, simulate
 from tokenyard_lab.traces import Trace, coding
 
 TARGETS = SLO(ttft_s=2.0, tpot_s=0.05)

@@ -9,14 +9,7 @@ import pytest
 from tokenyard_lab import traces
 from tokenyard_lab.engine import Job, Scheduler, llama_8b
 from tokenyard_lab.report import SLO, summarize
-from tokenyard_lab.simulator import (
-    ROUGH,
-    Scenario,
-    Split,
-    parse_fleet,
-    replay,
-    simulate,
-)
+from tokenyard_lab.simulator import ROUGH, Scenario, Split, parse_fleet, replay, simulate
 from tokenyard_lab.simulator.lora import AdapterTraffic
 from tokenyard_lab.simulator.tiers import Tiers
 

@@ -10,7 +10,7 @@ import httpx
 import yaml
 
 from tools.cluster.certificates import write_certificates
-from tools.cluster.client import ClusterClient, Resource
+from tools.cluster.client import ClusterClient
 from tools.processes import Process, free_port
 from tools.programs import find_program
 
@@ -105,15 +105,9 @@ class ControlPlane(ClusterClient):
         return path
 
     def add_fake_node(
-        self,
-        name: str,
-        *,
-        gpus: int = 8,
-        resource_name: str = "nvidia.com/gpu",
-        labels: Mapping[str, str] | None = None,
-        taints: Sequence[Resource] = (),
+        self, name: str, *, gpus: int = 8, labels: Mapping[str, str] | None = None
     ) -> None:
-        capacity = {"cpu": "256", "memory": "2Ti", "pods": "250", resource_name: str(gpus)}
+        capacity = {"cpu": "256", "memory": "2Ti", "pods": "250", "nvidia.com/gpu": str(gpus)}
         capacity["ephemeral-storage"] = "30Ti"
         self.apply(
             {
@@ -123,7 +117,6 @@ class ControlPlane(ClusterClient):
                     "name": name,
                     "labels": {"kubernetes.io/hostname": name, **(labels or {})},
                 },
-                "spec": {"taints": list(taints)},
                 "status": {
                     "capacity": capacity,
                     "conditions": [{"type": "Ready", "status": "True"}],

@@ -36,8 +36,7 @@ class Tenants(Protocol):
     def place(self) -> str:
         """Completes the sentence 'there is no such Tenant in ...'."""
 
-    def by_tenant(self) -> Mapping[str, Sequence[StoredKey]]:
-        """By tenant."""
+    def by_tenant(self) -> Mapping[str, Sequence[StoredKey]]: ...
 
     def add(self, tenant: str, key: StoredKey, *, is_new: bool) -> None: ...
 

@@ -6,12 +6,7 @@ import socket
 import sysconfig
 from collections.abc import Iterator, Mapping
 
-from tokenyard.laptop.desired_state import (
-    LOOPBACK,
-    MAX_REPLICAS_PER_MODEL,
-    local_env,
-    local_name,
-)
+from tokenyard.laptop.desired_state import LOOPBACK, MAX_REPLICAS_PER_MODEL, local_env, local_name
 from tokenyard.source_facts import beside
 from tokenyard_core.manifests import Loaded, Manifest, Problem
 from tokenyard_core.manifests.problems import closest

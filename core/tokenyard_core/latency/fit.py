@@ -30,6 +30,7 @@ GENERIC_PRIOR = StepModel(
 )
 """The proportions of a mid-sized model on a data-centre GPU, for when nothing is known."""
 
+_WINDOW = 384
 _PRIOR_OVERHEAD_S = 0.005
 _TYPICAL_ERROR = 0.15
 _LEARNED_AFTER_SPANS = 24
@@ -67,9 +68,9 @@ _PRIOR_PRECISION = _prior_precision()
 
 
 class OnlineFit:
-    """The model that best explains the last `window` spans, which is how it follows drift."""
+    """The model that best explains the last `_WINDOW` spans, which is how it follows drift."""
 
-    def __init__(self, prior: StepModel | None = None, window: int = 384) -> None:
+    def __init__(self, prior: StepModel | None = None) -> None:
         self.model = prior or GENERIC_PRIOR
         self.overhead_s = _PRIOR_OVERHEAD_S
         """What a request costs outside the engine's steps: network, parsing, tokenizing."""
@@ -81,8 +82,8 @@ class OnlineFit:
         given = np.array(astuple(self.model))
         self._log_prior = np.log([*np.where(given > 0, given, floor), _PRIOR_OVERHEAD_S])
         self._log_coefficients = self._log_prior.copy()
-        self._spans = np.zeros((window, len(self._log_prior)))
-        self._elapsed_s = np.zeros(window)
+        self._spans = np.zeros((_WINDOW, len(self._log_prior)))
+        self._elapsed_s = np.zeros(_WINDOW)
         self._next_fit_at = 1
 
     def predict_s(self, span: Span) -> float:

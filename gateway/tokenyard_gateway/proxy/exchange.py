@@ -19,11 +19,7 @@ from tokenyard_gateway.protocol.streams.reader import ClientStream, StreamReader
 from tokenyard_gateway.protocol.streams.responses import ResponsesStream
 from tokenyard_gateway.protocol.streams.resumption import Fields, Resumption
 from tokenyard_gateway.protocol.unstreamed import summarise
-from tokenyard_gateway.protocol.upstream import (
-    Changes,
-    UpstreamRequest,
-    upstream_request,
-)
+from tokenyard_gateway.protocol.upstream import Changes, UpstreamRequest, upstream_request
 from tokenyard_gateway.proxy import failover, long_context, resume
 from tokenyard_gateway.proxy.attempt import (
     Attempt,
@@ -33,13 +29,7 @@ from tokenyard_gateway.proxy.attempt import (
     TryElsewhereError,
 )
 from tokenyard_gateway.proxy.disaggregation import fetch_params, remote_prefill
-from tokenyard_gateway.proxy.lifecycle import (
-    NEXT_STATES,
-    AttemptLog,
-    Destination,
-    Outcome,
-    State,
-)
+from tokenyard_gateway.proxy.lifecycle import NEXT_STATES, AttemptLog, Destination, Outcome, State
 from tokenyard_gateway.proxy.lora import LoraLease, preloaded_route
 from tokenyard_gateway.proxy.parsed_streams.generation import begin, continue_tokens
 from tokenyard_gateway.proxy.sink import Renames, Sink, renamed

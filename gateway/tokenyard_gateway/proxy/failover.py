@@ -7,14 +7,8 @@ from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.fleet.retries import RequestFailures
 from tokenyard_gateway.protocol.streams.token_routes import TokenRoutes
 from tokenyard_gateway.proxy import resume
-from tokenyard_gateway.proxy.attempt import (
-    Attempt,
-    AttemptFailedError,
-    EngineReply,
-)
-from tokenyard_gateway.proxy.lifecycle import (
-    Destination,
-)
+from tokenyard_gateway.proxy.attempt import Attempt, AttemptFailedError, EngineReply
+from tokenyard_gateway.proxy.lifecycle import Destination
 from tokenyard_gateway.routing.state.replica import InFlightRequest
 from tokenyard_gateway.routing.types import RoutingRequest
 

@@ -13,11 +13,7 @@ from tokenyard_gateway.routing.state.kv_tiers import Link, SharedTier
 from tokenyard_gateway.routing.state.prefix_index import PrefixIndex
 from tokenyard_gateway.routing.state.reconciler import Reconciler
 from tokenyard_gateway.routing.state.replica import Replica
-from tokenyard_gateway.routing.types import (
-    ReplicaInfo,
-    ReplicaSnapshot,
-    RoutingRequest,
-)
+from tokenyard_gateway.routing.types import ReplicaInfo, ReplicaSnapshot, RoutingRequest
 
 
 class Replicas:

@@ -13,7 +13,7 @@ from tokenyard_autoscaler import Decision, Host, ModelState, Observed, Place, Sc
 from tokenyard_autoscaler.observed import Standing
 from tokenyard_core.wire.host_turns import Guest
 from tokenyard_lab.simulator.clock import Clock
-from tokenyard_lab.simulator.driver import History, OnOutcome, Simulation
+from tokenyard_lab.simulator.driver import History, Simulation
 from tokenyard_lab.simulator.fleet import SimulatedEngine
 from tokenyard_lab.simulator.hosts import SimulatedEndpoint, SimulatedHost
 from tokenyard_lab.simulator.scenario import ElasticFleet, Scenario
@@ -56,20 +56,17 @@ class JointHistory:
         return hours
 
 
-def simulate_together(
-    models: Sequence[SimulatedModel], on_outcome: OnOutcome | None = None
-) -> JointHistory:
-    return _JointSimulation(models, on_outcome).run()
+def simulate_together(models: Sequence[SimulatedModel]) -> JointHistory:
+    return _JointSimulation(models).run()
 
 
 class _JointSimulation:
     """The operator and the hosts of one call to `simulate_together`."""
 
-    def __init__(self, models: Sequence[SimulatedModel], on_outcome: OnOutcome | None) -> None:
+    def __init__(self, models: Sequence[SimulatedModel]) -> None:
         self._models, self._clock = {each.name: each for each in models}, Clock()
         self._simulations = {
-            each.name: Simulation(each.trace, each.scenario, on_outcome, self._clock)
-            for each in models
+            each.name: Simulation(each.trace, each.scenario, None, self._clock) for each in models
         }
         self._operators = {n: it.operator for n, it in self._simulations.items() if it.operator}
         offered = (offering for each in models for offering in each.fleet.offerings)

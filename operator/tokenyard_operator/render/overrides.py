@@ -9,12 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from tokenyard_core.kube.resources import (
-    ENGINE_PORT_NAME,
-    ROLE_LABEL,
-    Object,
-    engine_container,
-)
+from tokenyard_core.kube.resources import ENGINE_PORT_NAME, ROLE_LABEL, Object, engine_container
 
 MAX_DEPTH = 32
 

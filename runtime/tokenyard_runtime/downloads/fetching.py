@@ -10,12 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tokenyard_core.sources import (
-    HubSource,
-    Source,
-    archives,
-    parse_source,
-)
+from tokenyard_core.sources import HubSource, Source, archives, parse_source
 from tokenyard_core.sources.commits import at_commit, commit_of, is_commit, is_hub_commit
 from tokenyard_core.sources.errors import FetchError, NoSuchRevisionError, Reason, from_os_error
 from tokenyard_core.sources.files import SourceFile

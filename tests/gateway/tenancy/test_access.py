@@ -5,14 +5,7 @@ import re
 import pytest
 from aiohttp import web
 
-from tests.support.scripted_engine import (
-    DONE,
-    chunk,
-    in_turn,
-    model_on,
-    reset,
-    streams,
-)
+from tests.support.scripted_engine import DONE, chunk, in_turn, model_on, reset, streams
 from tests.support.tenants import as_, ask, tenant
 from tokenyard_core.wire.sidecar import AdapterRef
 from tokenyard_gateway.discovery.source import ServedAdapter

@@ -18,9 +18,7 @@ from tokenyard_operator.cluster.writes import Writes
 from tokenyard_operator.controllers.cold_starts import timings
 from tokenyard_operator.controllers.cold_starts.keepers import KeeperChanges
 from tokenyard_operator.controllers.model import unhealthy_pods
-from tokenyard_operator.controllers.model.admission import (
-    RenderedRole,
-)
+from tokenyard_operator.controllers.model.admission import RenderedRole
 from tokenyard_operator.controllers.model.diagnosis import LogQuery
 from tokenyard_operator.controllers.model.facts.requests import FactsRequest
 from tokenyard_operator.controllers.model.plan.admitted_roles import AdmittedRoles
@@ -28,24 +26,13 @@ from tokenyard_operator.controllers.model.plan.inputs import PlanInputs
 from tokenyard_operator.controllers.model.plan.scaling import ClusterScaling, scale, spare_room
 from tokenyard_operator.controllers.model.plan.writes import key_secrets, model_writes
 from tokenyard_operator.controllers.model.role import ReplicaState
-from tokenyard_operator.controllers.model.role_changes import (
-    converge,
-)
+from tokenyard_operator.controllers.model.role_changes import converge
 from tokenyard_operator.controllers.model.rollout.imposed import Role, RolloutTurns
 from tokenyard_operator.controllers.model.rollout.offering_changes import PlanContext
-from tokenyard_operator.controllers.model.status import (
-    RoleReport,
-    ScalingResult,
-    diagnosis_of,
-)
-from tokenyard_operator.controllers.model.workload import (
-    Workload,
-    workloads_of,
-)
+from tokenyard_operator.controllers.model.status import RoleReport, ScalingResult, diagnosis_of
+from tokenyard_operator.controllers.model.workload import Workload, workloads_of
 from tokenyard_operator.controllers.packing.reservations import Packing
-from tokenyard_operator.controllers.sharing.guests import (
-    RenderedGuest,
-)
+from tokenyard_operator.controllers.sharing.guests import RenderedGuest
 from tokenyard_operator.controllers.sharing.hosts import HostChanges
 from tokenyard_operator.controllers.sharing.outcomes import with_places
 from tokenyard_operator.render.kv_cache import plan_cache

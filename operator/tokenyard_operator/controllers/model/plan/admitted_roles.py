@@ -11,25 +11,13 @@ from tokenyard_operator.cluster.nodes import node_type
 from tokenyard_operator.cluster.state import Cluster
 from tokenyard_operator.controllers.cold_starts.keepers import Keepers
 from tokenyard_operator.controllers.model import autoscaler_input, usable_pools
-from tokenyard_operator.controllers.model.admission import (
-    AdmissionContext,
-    Findings,
-    admit,
-)
+from tokenyard_operator.controllers.model.admission import AdmissionContext, Findings, admit
 from tokenyard_operator.controllers.model.diagnosis import Diagnosis, ReadyReason
 from tokenyard_operator.controllers.model.plan.inputs import PlanInputs
 from tokenyard_operator.controllers.model.role import RunnableRole
-from tokenyard_operator.controllers.model.role_changes import (
-    RoleChanges,
-    remove,
-)
-from tokenyard_operator.controllers.model.workload import (
-    Workload,
-)
-from tokenyard_operator.controllers.sharing.guests import (
-    RenderedGuest,
-    with_guest,
-)
+from tokenyard_operator.controllers.model.role_changes import RoleChanges, remove
+from tokenyard_operator.controllers.model.workload import Workload
+from tokenyard_operator.controllers.sharing.guests import RenderedGuest, with_guest
 from tokenyard_operator.render import objects
 
 

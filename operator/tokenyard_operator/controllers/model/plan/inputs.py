@@ -10,16 +10,12 @@ from tokenyard_operator.cluster.nodes import NodeHardware
 from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.controllers.cold_starts.keepers import KeeperChanges
 from tokenyard_operator.controllers.model import unhealthy_pods
-from tokenyard_operator.controllers.model.admission import (
-    RenderedRole,
-)
+from tokenyard_operator.controllers.model.admission import RenderedRole
 from tokenyard_operator.controllers.model.diagnosis import Logs
 from tokenyard_operator.controllers.model.facts.requests import FactsReading
 from tokenyard_operator.controllers.model.role import DemandReports
 from tokenyard_operator.controllers.packing.reservations import Packing
-from tokenyard_operator.controllers.sharing.guests import (
-    RenderedGuest,
-)
+from tokenyard_operator.controllers.sharing.guests import RenderedGuest
 from tokenyard_operator.controllers.sharing.live_hosts import HostStates
 
 

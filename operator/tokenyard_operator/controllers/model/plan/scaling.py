@@ -13,13 +13,9 @@ from tokenyard_operator.controllers.model import autoscaler_input
 from tokenyard_operator.controllers.model.diagnosis import LogQuery
 from tokenyard_operator.controllers.model.plan.admitted_roles import AdmittedRoles
 from tokenyard_operator.controllers.model.plan.inputs import PlanInputs
-from tokenyard_operator.controllers.model.workload import (
-    Workload,
-)
+from tokenyard_operator.controllers.model.workload import Workload
 from tokenyard_operator.controllers.packing.reservations import Packing, plan_packing
-from tokenyard_operator.controllers.sharing.guests import (
-    host_memory_bytes,
-)
+from tokenyard_operator.controllers.sharing.guests import host_memory_bytes
 from tokenyard_operator.controllers.sharing.hosts import HostPlanner
 
 

@@ -11,14 +11,8 @@ from tokenyard_operator.cluster.kinds import NETWORK_POLICIES, SERVICES
 from tokenyard_operator.cluster.state import Cluster
 from tokenyard_operator.cluster.writes import Removal, Writes
 from tokenyard_operator.controllers.model import unhealthy_pods
-from tokenyard_operator.controllers.model.admission import (
-    Findings,
-)
-from tokenyard_operator.controllers.model.status import (
-    RoleReport,
-    events_of,
-    model_status,
-)
+from tokenyard_operator.controllers.model.admission import Findings
+from tokenyard_operator.controllers.model.status import RoleReport, events_of, model_status
 from tokenyard_operator.render import multi_node, objects
 
 

@@ -22,9 +22,7 @@ from tokenyard_operator.controllers.model.diagnosis import (
 from tokenyard_operator.controllers.model.multi_node import Group
 from tokenyard_operator.controllers.model.role import RunnableRole
 from tokenyard_operator.controllers.model.rollout import imposed
-from tokenyard_operator.controllers.model.rollout.assignments import (
-    Assignment,
-)
+from tokenyard_operator.controllers.model.rollout.assignments import Assignment
 from tokenyard_operator.controllers.model.workload import Workload
 from tokenyard_operator.render import devices, objects, own_image
 from tokenyard_operator.render.multi_node import stateful_set
