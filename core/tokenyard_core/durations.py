@@ -7,6 +7,7 @@ _PART = r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)"
 
 DURATION_PATTERN = rf"^(?:{_PART})+$"
 MAX_DURATION_LENGTH = 32
+DAY_S = 86_400
 
 
 def parse_duration_s(text: str) -> float:

@@ -2,9 +2,13 @@
 
 import json
 import logging
+import time
 from datetime import UTC, datetime
 from enum import StrEnum
+from math import inf
 from typing import Any
+
+_WARN_EVERY_S = 60.0
 
 
 class LogFormat(StrEnum):
@@ -42,3 +46,16 @@ def log_to_stderr(style: LogFormat) -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     for client in ("httpx", "httpx2"):  # The Hub's library uses the second.
         logging.getLogger(client).setLevel(logging.WARNING)
+
+
+class RateLimitedLog:
+    """For a fault that may repeat without end. It writes one warning a minute, and drops others."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._warn_at = -inf
+
+    def warning(self, message: str, *arguments: object) -> None:
+        if (now := time.monotonic()) >= self._warn_at:
+            self._warn_at = now + _WARN_EVERY_S
+            self._log.warning(message, *arguments)

@@ -118,7 +118,7 @@ def facts_from(files: ModelFiles) -> ModelFacts:
         is_multimodal=_is_multimodal(files, config),
         needs_remote_code=needs_remote_code(files),
         parsers=_parsers(files, task),
-        has_long_rope=_has_long_rope(config),
+        has_long_rope=keys.rope_type(keys.language_model(config)) in ("longrope", "su"),
         guessed_because=guessed_because,
         commit=files.commit,
     )
@@ -157,12 +157,6 @@ def _parsers(files: ModelFiles, task: Task) -> Parsers:
     config, tokenizer = files.json("config.json"), files.json("tokenizer_config.json")
     parsers = choose_parsers(config, chat_template_of(files.contents), files.paths, tokenizer)
     return Parsers(format=parsers.format) if task == "transcribe" else parsers
-
-
-def _has_long_rope(config: Config) -> bool:
-    model = keys.language_model(config)
-    rope = keys.section(model, "rope_parameters") or keys.section(model, "rope_scaling")
-    return (rope.get("rope_type") or rope.get("type")) in ("longrope", "su")
 
 
 def _is_multimodal(files: ModelFiles, config: Config) -> bool:

@@ -104,6 +104,10 @@ def condition_of(obj: Object, condition_type: str) -> Object:
     return next((entry for entry in conditions if entry["type"] == condition_type), {})
 
 
+def has_ended(pod: Object) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
 def is_serving(pod: Object) -> bool:
     return condition_of(pod, "Ready").get("status") == "True" and not is_terminating(pod)
 

@@ -94,12 +94,35 @@ def verdict(record: RequestRecord) -> str:
         return " ".join(misses) or f"The client left after {took}, too late for its target."
     if kind == "left":
         return f"The client left after {took}."
-    setbacks = [it for it in record.attempts if it.outcome not in ("ok", "left")]
-    cause = "".join(f" On {it.backend}, {ENDINGS[it.outcome]}." for it in setbacks[-1:])
+    failures = [it for it in record.attempts if it.has_failed]
+    cause = "".join(f" On {it.backend}, {ENDINGS[it.outcome]}." for it in failures[-1:])
     if record.status >= 400:
         error = f" ({record.error})" if record.error else ""
         return f"It ended with status {record.status}{error}.{cause}"
     return f"It was answered in {took}{', within its SLO' if record.met_slo else ''}.{cause}"
+
+
+def why_chosen(chosen: AttemptRecord, policy: str | None) -> str:
+    """The policy weighs several things. This names the one in which its choice stood out."""
+    own = next((each for each in chosen.candidates if each.backend == chosen.backend), None)
+    others = [each for each in chosen.candidates if each is not own]
+    if own is None:
+        return "The candidates were not recorded, since requests were coming too fast."
+    if not others:
+        return "It was the only pod that could take the request."
+    if not own.wake_s and all(each.wake_s for each in others):
+        return "It was the only one awake."
+    if policy != "slo":
+        return f"The {policy} policy chose it."
+    if own.cached_share > max(each.cached_share for each in others) + 0.05:
+        return f"It had the most of the prompt cached: {own.cached_share:.0%}."
+    if own.is_planned and not all(each.is_planned for each in others):
+        return "The autoscaler's plan counts on its pool for prompts of this size."
+    if own.ttft_s <= min(each.ttft_s for each in others):
+        return "It was expected to give the first token soonest."
+    if own.tpot_s <= min(each.tpot_s for each in others):
+        return "It was expected to decode fastest."
+    return "It was expected to add the least delay, counting that to the requests already there."
 
 
 def _miss(record: RequestRecord, latency: MeasuredLatency) -> str:
@@ -143,7 +166,6 @@ def timeline(record: RequestRecord) -> list[TimelineSpan]:
 
 def _spans_of(it: AttemptRecord) -> Iterator[TimelineSpan]:
     pod, at_s = it.backend, it.started_s + it.wake_s
-    has_failed = it.outcome not in ("ok", "left")
     yield TimelineSpan("wake", it.started_s, at_s, f"wake of {pod}")
     if it.first_token_s is not None:
         yield TimelineSpan("prefill", at_s, it.first_token_s, f"first token on {pod}")
@@ -154,9 +176,9 @@ def _spans_of(it: AttemptRecord) -> Iterator[TimelineSpan]:
             yield TimelineSpan("stall", it.paused_at_s, at_s, f"stall on {pod}")
         yield TimelineSpan("decode", at_s, it.ended_s, f"decoding on {pod}")
         at_s = it.ended_s
-    elif it.is_prefill and not has_failed:
+    elif it.is_prefill and not it.has_failed:
         yield TimelineSpan("prefill", at_s, it.ended_s, f"prefill on {pod}")
-    elif not has_failed:
+    elif not it.has_failed:
         yield TimelineSpan("decode", at_s, it.ended_s, f"waiting for the answer of {pod}")
-    if has_failed:
+    if it.has_failed:
         yield TimelineSpan("lost", at_s, it.ended_s, f"try on {pod} ({ENDINGS[it.outcome]})")

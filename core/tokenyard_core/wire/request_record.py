@@ -39,6 +39,10 @@ class AttemptRecord(Struct, gc=False):
     pause_s: float = 0.0
     """The longest time without a token, after the first."""
 
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome not in ("ok", "left")
+
 
 class RequestRecord(Struct, gc=False):
     id: str
@@ -87,27 +91,4 @@ class RequestRecord(Struct, gc=False):
         has_failed = self.status >= 500 or self.status == 429
         if has_failed or self.met_slo is False:
             return True
-        return any(it.outcome not in ("ok", "left") for it in self.attempts)
-
-
-def why_chosen(chosen: AttemptRecord, policy: str | None) -> str:
-    """The policy weighs several things. This names the one in which its choice stood out."""
-    own = next((each for each in chosen.candidates if each.backend == chosen.backend), None)
-    others = [each for each in chosen.candidates if each is not own]
-    if own is None:
-        return "The candidates were not recorded, since requests were coming too fast."
-    if not others:
-        return "It was the only pod that could take the request."
-    if not own.wake_s and all(each.wake_s for each in others):
-        return "It was the only one awake."
-    if policy != "slo":
-        return f"The {policy} policy chose it."
-    if own.cached_share > max(each.cached_share for each in others) + 0.05:
-        return f"It had the most of the prompt cached: {own.cached_share:.0%}."
-    if own.is_planned and not all(each.is_planned for each in others):
-        return "The autoscaler's plan counts on its pool for prompts of this size."
-    if own.ttft_s <= min(each.ttft_s for each in others):
-        return "It was expected to give the first token soonest."
-    if own.tpot_s <= min(each.tpot_s for each in others):
-        return "It was expected to decode fastest."
-    return "It was expected to add the least delay, counting that to the requests already there."
+        return any(it.has_failed for it in self.attempts)

@@ -7,10 +7,17 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from tokenyard_core.wire.admin_paths import OVERVIEW_PATH, REQUESTS_PATH, SEARCH_PATH
-from tokenyard_core.wire.explanation import Outcome, latencies, outcome, timeline, verdict
+from tokenyard_core.wire.explanation import (
+    Outcome,
+    latencies,
+    outcome,
+    timeline,
+    verdict,
+    why_chosen,
+)
 from tokenyard_core.wire.overview import BudgetView, Overview
 from tokenyard_core.wire.overview.health import trouble_first
-from tokenyard_core.wire.request_record import RequestRecord, why_chosen
+from tokenyard_core.wire.request_record import RequestRecord
 from tokenyard_gateway.admin.auth import check_admin
 from tokenyard_gateway.admin.batches import batch_views
 from tokenyard_gateway.admin.overview import overview

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Collection
 
 import msgspec
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_gateway.batches.records import FILE_ID, File, content_key, file_expires_at
 from tokenyard_gateway.batches.store import Store, StoreUnavailableError
 from tokenyard_gateway.errors import GatewayError
@@ -22,7 +23,7 @@ READ_BYTES = 2**20
 
 _LEAST_OBJECT_BYTES = 4096
 """So that the limit on bytes is also one on the number of files."""
-_ABANDONED_S = 86_400
+_ABANDONED_S = DAY_S
 
 
 class ContentGoneError(Exception):

@@ -15,11 +15,12 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_gateway.batches.files import content_folder
 from tokenyard_gateway.batches.records import BATCH_ID, FILE_ID, KEPT_S, Batch, Segment, created_at
 from tokenyard_gateway.batches.store import Store, each
 
-MAX_WINDOW_S = 7 * 86_400
+MAX_WINDOW_S = 7 * DAY_S
 
 _MARK = re.compile(rf"([0-9a-f]+)\.({BATCH_ID.pattern})\.({FILE_ID.pattern})")
 _HALF_MADE_S = 3600

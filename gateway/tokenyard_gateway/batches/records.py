@@ -11,10 +11,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_gateway.tenancy.caller import Caller
 from tokenyard_gateway.tenancy.usage.rows import Row, Used, tagged
 
-KEPT_S = 30 * 86_400
+KEPT_S = 30 * DAY_S
 FILE_ID = re.compile(r"file-[0-9a-f]{32}")
 BATCH_ID = re.compile(r"batch_[0-9a-f]{26}")
 

@@ -5,13 +5,13 @@ import contextlib
 import logging
 import os
 import re
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
 
+from tokenyard_core.logs import RateLimitedLog
 from tokenyard_gateway.errors import GatewayError
 
 if TYPE_CHECKING:
@@ -23,10 +23,8 @@ U = TypeVar("U")
 FORMAT = "v1"
 """The folder that everything is in. A layout that this code could not read takes another."""
 
-_log = logging.getLogger(__name__)
 _AT_ONCE = 32
 _TIMEOUT_S = 30.0
-_WARN_EVERY_S = 60.0
 
 
 class StoreUnavailableError(GatewayError):
@@ -52,7 +50,7 @@ class Store:
         self._url = f"{url.rstrip('/')}/{FORMAT}"
         self._folder = None if "://" in url else Path(self._url)
         self._opened: ObjectStore | None = None
-        self._warn_at = 0.0
+        self._log = RateLimitedLog(logging.getLogger(__name__))
 
     async def put(self, path: str, data: bytes | bytearray, *, if_absent: bool = False) -> bool:
         """Says whether it was written. A write that raises may have been made all the same."""
@@ -108,9 +106,7 @@ class Store:
 
     def failure(self, cause: str) -> StoreUnavailableError:
         self.failures += 1
-        if (now := time.monotonic()) >= self._warn_at:
-            self._warn_at = now + _WARN_EVERY_S
-            _log.warning("Cannot use %s for batches: %s", self._url, cause)
+        self._log.warning("Cannot use %s for batches: %s", self._url, cause)
         return StoreUnavailableError()
 
     def _is_unused(self) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_gateway.batches.files import Files
 from tokenyard_gateway.batches.journal import Journals, Mark
 from tokenyard_gateway.batches.records import Batch, content_key
@@ -29,7 +30,6 @@ _SWEEP_EVERY_S = 600.0
 _LONGEST_PAUSE_S = 300.0
 _LEAVING_S = 3.0
 _ENDED_SHOWN = 20
-_DAY_S = 86_400
 
 
 class Worker:
@@ -204,7 +204,7 @@ class Worker:
         in_use = {key for it in marks for key in (it.batch_id, content_key(it.file_id))}
         await self.files.sweep(in_use, now)
         for beat in [it async for it in self.store.walk("gateways")]:
-            if now - beat.written_at > _DAY_S:
+            if now - beat.written_at > DAY_S:
                 await self.store.delete(beat.path)
 
 

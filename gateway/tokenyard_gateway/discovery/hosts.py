@@ -73,7 +73,7 @@ class HostedPod:
 def read_host(obj: Object) -> tuple[HostedPod, ...] | None:
     metadata, status = obj["metadata"], obj.get("status", {})
     annotations, address = metadata.get("annotations", {}), status.get("podIP", "")
-    if status.get("phase") in ("Succeeded", "Failed") or not obj["spec"].get("nodeName"):
+    if resources.has_ended(obj) or not obj["spec"].get("nodeName"):
         return None
     try:
         text = annotations.get(resources.CONFIG_ANNOTATION, "")

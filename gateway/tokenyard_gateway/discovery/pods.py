@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tokenyard_core.addresses import url_host
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.kube import resources
 from tokenyard_core.kube.resources import Key, Object
@@ -79,13 +78,11 @@ def read_pod(obj: Object) -> EnginePod | None:
         (p["containerPort"] for p in ports if p.get("name") == resources.ENGINE_PORT_NAME), None
     )
     is_ready = bool(address and port and resources.is_serving(obj))
-    has_ended = obj.get("status", {}).get("phase") in ("Succeeded", "Failed")
-    if not is_ready and (has_ended or not obj["spec"].get("nodeName")):
+    if not is_ready and (resources.has_ended(obj) or not obj["spec"].get("nodeName")):
         return None
     metadata = obj["metadata"]
     if metadata["labels"].get(resources.MEMBER_LABEL, "0") != "0":
         return None
-    host = url_host(address)
     # A sidecar that only guards the weights has no slots.
     loads_adapters = any(
         each["name"] == resources.SIDECAR_CONTAINER
@@ -101,10 +98,10 @@ def read_pod(obj: Object) -> EnginePod | None:
         pool=metadata["labels"].get(resources.POOL_LABEL, "default"),
         shape=shape_in(offering),
         served_name=annotations.get(resources.SERVED_NAME_ANNOTATION),
-        url=f"http://{host}:{port}",
+        url=resources.pod_url(address, port or 0),
         limits=resources.engine_limits(obj["spec"]),
         is_prefill=metadata["labels"].get(resources.ROLE_LABEL) == "prefill",
-        sidecar_url=f"http://{host}:{SIDECAR_PORT}" if loads_adapters else None,
+        sidecar_url=resources.pod_url(address, SIDECAR_PORT) if loads_adapters else None,
         kv_identity=annotations.get(resources.KV_IDENTITY_ANNOTATION),
         weights_identity=annotations.get(resources.WEIGHTS_ANNOTATION),
     )

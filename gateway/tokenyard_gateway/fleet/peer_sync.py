@@ -5,14 +5,13 @@ import logging
 import random
 from collections.abc import Mapping
 
+from tokenyard_core.logs import RateLimitedLog
 from tokenyard_gateway.fleet.model import LiveModel
 from tokenyard_gateway.fleet.peer_messages import CHANNEL, PeerCodec
 from tokenyard_gateway.transport.redis_channel import RedisChannel
 
-_log = logging.getLogger(__name__)
 _BATCH_EVERY_S = 0.05
 _HEARTBEAT_S = 0.5
-_WARN_EVERY_S = 60.0
 
 
 class PeerLink:
@@ -22,7 +21,7 @@ class PeerLink:
         self._models = models
         self._codec = PeerCodec()
         self._clock = asyncio.get_running_loop().time
-        self._warn_at = 0.0
+        self._log = RateLimitedLog(logging.getLogger(__name__))
         self.channel = RedisChannel(redis_url, CHANNEL, self._hear, "Routing")
 
     async def run(self) -> None:
@@ -49,9 +48,7 @@ class PeerLink:
         try:
             message = self._codec.read(data)
         except ValueError as error:
-            if now >= self._warn_at:
-                self._warn_at = now + _WARN_EVERY_S
-                _log.warning("Ignoring what no gateway wrote to Redis: %.200r", str(error))
+            self._log.warning("Ignoring what no gateway wrote to Redis: %.200r", str(error))
             return
         if message is not None:
             for name, updates in message.by_model.items():

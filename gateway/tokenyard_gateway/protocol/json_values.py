@@ -14,6 +14,9 @@ from msgspec import Raw
 
 from tokenyard_gateway.errors import GatewayError, bad_request
 
+Fields = dict[str, Any]
+"""A JSON object, decoded."""
+
 LARGE_BYTES = 2**20
 MAX_DEPTH = 128
 MAX_OPENED_DEPTH = 12

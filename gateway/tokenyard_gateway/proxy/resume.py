@@ -8,11 +8,12 @@ from tokenyard_core.engines import Dialect, EngineStats
 from tokenyard_gateway.errors import GatewayError, unavailable
 from tokenyard_gateway.fleet.model import LiveModel
 from tokenyard_gateway.fleet.pod import Pod
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.protocol.streams import resumption
 from tokenyard_gateway.protocol.streams.as_chat import as_completion_request
 from tokenyard_gateway.protocol.streams.reader import ClientStream
-from tokenyard_gateway.protocol.streams.resumption import CannotResumeError, Fields, Resumption
+from tokenyard_gateway.protocol.streams.resumption import CannotResumeError, Resumption
 from tokenyard_gateway.protocol.streams.transcript import BYTES_PER_TOKEN_ID
 from tokenyard_gateway.protocol.upstream import Changes, UpstreamRequest
 from tokenyard_gateway.transport.client.connection import ConnectionLostError

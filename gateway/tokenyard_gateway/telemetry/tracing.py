@@ -63,7 +63,7 @@ class Tracing:
             )
             if each.first_token_s is not None:
                 part.add_event("first token", timestamp=at(each.first_token_s))
-            if each.outcome not in ("ok", "left"):
+            if each.has_failed:
                 part.set_status(StatusCode.ERROR)
             part.end(at(each.ended_s))
 

@@ -22,6 +22,7 @@ from tokenyard_core.kube.resources import (
     Object,
     claimed_gpus,
     condition_of,
+    has_ended,
     is_serving,
     is_terminating,
     key_of,
@@ -138,8 +139,7 @@ class Pod:
         is_unschedulable = scheduling.get("reason") == "Unschedulable"
         # A pod that is deleted may end as Failed too, but is given no reason.
         is_evicted = status.get("phase") == "Failed" and "reason" in status
-        has_ended = status.get("phase") in ("Failed", "Succeeded")
-        is_draining = is_terminating(obj) and "nodeName" in obj["spec"] and not has_ended
+        is_draining = is_terminating(obj) and "nodeName" in obj["spec"] and not has_ended(obj)
         created = obj["metadata"]["creationTimestamp"]
         scheduled = scheduling.get("lastTransitionTime") or created
         readied = condition_of(obj, "Ready").get("lastTransitionTime") or created
@@ -166,7 +166,7 @@ class Pod:
             claimed_gpus=claimed_gpus(obj),
             is_node_bound=kinds.NODE_BOUND_ANNOTATION in annotations,
             eviction=status.get("message", "") if is_evicted else None,
-            is_live=not (is_terminating(obj) or has_ended),
+            is_live=not (is_terminating(obj) or has_ended(obj)),
             drains_until=unix_time(obj["metadata"]["deletionTimestamp"]) if is_draining else None,
             priority=obj["spec"].get("priority", 0),
             created_at=unix_time(created),

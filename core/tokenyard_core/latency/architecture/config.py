@@ -95,8 +95,16 @@ def context_tokens(config: Config) -> int | None:
     """The longest sequence, by vLLM's rule: the least stated limit, times a plain RoPE stretch."""
     stated = [found for key in _CONTEXT_KEYS if (found := size(config, key))]
     tokens = size(config, "model_max_length") or min(stated, default=0)
-    rope = section(config, "rope_parameters") or section(config, "rope_scaling")
-    is_stretched = (rope.get("rope_type") or rope.get("type")) in ("linear", "dynamic")
+    is_stretched = rope_type(config) in ("linear", "dynamic")
     if is_stretched and "gemma3" not in str(config.get("model_type")):
-        tokens = int(tokens * (factor(rope, "factor") or 1))
+        tokens = int(tokens * (factor(_rope(config), "factor") or 1))
     return tokens or None
+
+
+def rope_type(config: Config) -> object:
+    rope = _rope(config)
+    return rope.get("rope_type") or rope.get("type")
+
+
+def _rope(config: Config) -> Config:
+    return section(config, "rope_parameters") or section(config, "rope_scaling")

@@ -7,8 +7,9 @@ from typing import Any
 
 from tokenyard_core.engines import Dialect
 from tokenyard_gateway.protocol.endpoints import Api
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.request import DROPPED_FIELDS, InferenceRequest
-from tokenyard_gateway.protocol.streams.resumption import CannotResumeError, Fields
+from tokenyard_gateway.protocol.streams.resumption import CannotResumeError
 from tokenyard_gateway.protocol.upstream import Changes, usage_options
 
 _SHARED_FIELDS = (

@@ -4,15 +4,13 @@ An engine that is stopped gives nothing of an unstreamed answer, while a stream 
 """
 
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
 from tokenyard_gateway.protocol.endpoints import Api
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.protocol.streams.sse import EventSplitter, data_of
-
-Fields = dict[str, Any]
 
 _APIS = (Api.CHAT, Api.COMPLETIONS, Api.RESPONSES)
 _ONLY_WHOLE = (

@@ -3,8 +3,8 @@
 import msgspec
 from msgspec import Raw
 
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.streams.chunks import Choice, Chunk, Delta
-from tokenyard_gateway.protocol.streams.resumption import Fields
 from tokenyard_gateway.protocol.streams.stop_strings import Repetition
 from tokenyard_gateway.protocol.streams.token_routes import Rendered
 from tokenyard_gateway.protocol.streams.transcript import Trace

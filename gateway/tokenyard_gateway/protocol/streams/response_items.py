@@ -4,13 +4,13 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.streams.blocks import new_id
 
-Fields = dict[str, Any]
 Events = dict[str, Fields]
 """Their fields by type, in order."""
 

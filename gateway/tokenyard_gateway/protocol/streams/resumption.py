@@ -8,13 +8,12 @@ chat template can touch them. They come from the stream if it carried them, else
 from dataclasses import dataclass
 from typing import Any
 
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.prompt import one_choice
 from tokenyard_gateway.protocol.streams.continuation import Continuation
 from tokenyard_gateway.protocol.streams.grammar import GRAMMAR_FIELDS
 from tokenyard_gateway.protocol.streams.reader import ClientStream
 from tokenyard_gateway.protocol.streams.transcript import Transcript
-
-Fields = dict[str, Any]
 
 CHAT_PATH = b"/v1/chat/completions"
 COMPLETIONS_PATH = b"/v1/completions"
@@ -65,9 +64,8 @@ def check_resumable(request: Fields, transcript: Transcript) -> None:
     if request.get("response_format") not in (None, {"type": "text"}):
         raise CannotResumeError("structured output")
     # In text completions, `logprobs: 0` asks for the chosen token's.
-    if any(type(request.get(name)) is int for name in ("logprobs", "prompt_logprobs")):
-        raise CannotResumeError("logprobs")
-    if request.get("logprobs"):
+    has_count = any(type(request.get(name)) is int for name in ("logprobs", "prompt_logprobs"))
+    if has_count or request.get("logprobs"):
         raise CannotResumeError("logprobs")
     if not one_choice(request.get("n"), request.get("prompt")):
         raise CannotResumeError("more than one choice")

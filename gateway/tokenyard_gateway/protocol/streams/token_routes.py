@@ -20,13 +20,14 @@ from msgspec import Raw
 
 from tokenyard_gateway.protocol.endpoints import Api
 from tokenyard_gateway.protocol.json_body import JsonBody
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.protocol.streams.grammar import Hold, output_to_hold
 from tokenyard_gateway.protocol.streams.messages import MessagesStream
 from tokenyard_gateway.protocol.streams.reader import ClientStream
 from tokenyard_gateway.protocol.streams.response_items import Tools
 from tokenyard_gateway.protocol.streams.responses import ResponsesStream
-from tokenyard_gateway.protocol.streams.resumption import CHAT_PATH, CannotResumeError, Fields
+from tokenyard_gateway.protocol.streams.resumption import CHAT_PATH, CannotResumeError
 from tokenyard_gateway.protocol.streams.transcript import Trace
 from tokenyard_gateway.protocol.upstream import Changes
 from tokenyard_gateway.transport.client.connection import Body

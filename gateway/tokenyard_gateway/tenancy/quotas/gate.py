@@ -6,6 +6,7 @@ import logging
 import time
 from functools import partial
 
+from tokenyard_core.logs import RateLimitedLog
 from tokenyard_core.waiting import wait_at_most
 from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.tenancy.quotas.book import CHANNEL, QuotaBook, QuotaDecision, Waiter
@@ -13,10 +14,8 @@ from tokenyard_gateway.tenancy.quotas.quota import Quota, Reservation
 from tokenyard_gateway.tenancy.usage.peers import FindPeers
 from tokenyard_gateway.tenancy.usage.rows import StoreError
 
-_log = logging.getLogger(__name__)
 _IDLE_TICK_S = 0.1
 _BUSY_TICK_S = 0.01
-_WARN_EVERY_S = 60.0
 _LIST_EVERY_S = 5.0
 
 
@@ -31,7 +30,7 @@ class QuotaGate:
         # Gateways then agree on which second it is, and a step of the wall clock changes nothing.
         self._epoch = time.time() - self._loop.time()
         self._stirred = asyncio.Event()
-        self._warn_at = 0.0
+        self._log = RateLimitedLog(logging.getLogger(__name__))
 
     def now(self) -> float:
         return self._epoch + self._loop.time()
@@ -103,11 +102,8 @@ class QuotaGate:
             self.settle(reservation, 0)
 
     def _hear(self, data: bytes) -> None:
-        now = self.now()
         try:
-            self.book.read(data, now)
+            self.book.read(data, self.now())
         except (ValueError, RecursionError) as error:
-            if now >= self._warn_at:
-                self._warn_at = now + _WARN_EVERY_S
-                _log.warning("Ignoring what no gateway wrote to Redis: %.200r", str(error))
+            self._log.warning("Ignoring what no gateway wrote to Redis: %.200r", str(error))
         self._stirred.set()

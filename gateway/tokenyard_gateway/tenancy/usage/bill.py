@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.tenancy.usage.rows import BILL, Row, StoreError, Used, tagged
 
 _SAMPLE_S, _WRITE_EVERY = 1.0, 5
 _KEPT_SAMPLES = 600
-_DAY_S = 86_400
 
 
 class Sample(NamedTuple):
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 def extended(before: Used, model: str, day_start: float, samples: Iterable[Sample]) -> Used:
     cost, until = before.cost or 0.0, day_start + before.cached_tokens / 1000
     for began_at, ended_at, costs_per_hour in samples:
-        if (ended_at := min(ended_at, day_start + _DAY_S)) > until:
+        if (ended_at := min(ended_at, day_start + DAY_S)) > until:
             cost += costs_per_hour.get(model, 0.0) * (ended_at - max(began_at, until)) / 3600
             until = ended_at
     return Used(0, round(cost * 1e6), round((until - day_start) * 1000), 0, cost)
@@ -69,7 +69,7 @@ class Bill:
         models = {model for each in samples for model in each.costs_per_hour}
         moments = (samples[0].began_at, samples[-1].ended_at) if samples else ()
         with contextlib.suppress(StoreError):
-            for day_start in {moment // _DAY_S * _DAY_S for moment in moments}:
+            for day_start in {moment // DAY_S * DAY_S for moment in moments}:
                 day = str(datetime.fromtimestamp(day_start, UTC).date())
                 known = await self._recorder.ledger.read(day, day, BILL, _by_model)
                 rows += await asyncio.to_thread(_rows, known, models, day, day_start, samples)

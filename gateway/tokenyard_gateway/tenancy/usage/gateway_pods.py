@@ -5,7 +5,7 @@ import socket
 
 from tokenyard_core.kube.client import ApiError, Client
 from tokenyard_core.kube.credentials import Credentials
-from tokenyard_core.kube.resources import GATEWAY_PODS, Object, admin_port, is_terminating
+from tokenyard_core.kube.resources import GATEWAY_PODS, Object, admin_port, is_terminating, pod_url
 from tokenyard_gateway.tenancy.usage.peers import Peer
 from tokenyard_gateway.tenancy.usage.rows import StoreError
 
@@ -38,13 +38,12 @@ def _is_running_elsewhere(pod: Object) -> bool:
 
 def _peer(pod: Object) -> Peer:
     status, containers = pod["status"], pod["spec"]["containers"]
-    host = f"[{status['podIP']}]" if ":" in status["podIP"] else status["podIP"]
     statuses = status.get("containerStatuses", ())
     restarts = sum(each["restartCount"] for each in statuses if each["name"] == "gateway")
     variables = (variable["name"] for each in containers for variable in each.get("env", ()))
     return Peer(
         process=f"{pod['metadata']['uid']}/{restarts}",
-        url=f"http://{host}:{admin_port(pod)}",
+        url=pod_url(status["podIP"], admin_port(pod) or 0),
         has_redis="TOKENYARD_REDIS_URL" in variables,
         is_stopping=is_terminating(pod),
     )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_gateway.routing.types import Usage
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.usage.ledger import Ledger
@@ -30,7 +31,6 @@ _Key = tuple[str, str, str, str]
 _log = logging.getLogger(__name__)
 _WRITE_EVERY_S = 0.5
 _RETIRE_EVERY_S = 60.0
-_DAY_S = 86_400
 
 
 class _Outbox:
@@ -108,7 +108,7 @@ class UsageRecorder:
     ) -> None:
         if (now := time.time()) >= self._day_ends_at:
             self._day = datetime.fromtimestamp(now, UTC).date().isoformat()
-            self._day_ends_at = (now // _DAY_S + 1) * _DAY_S
+            self._day_ends_at = (now // DAY_S + 1) * DAY_S
         key = self._day, api_key, tenant, model
         if (used := self._rows.get(key)) is None:
             used = self._rows[key] = Used()
@@ -174,7 +174,7 @@ class UsageRecorder:
 
     def _retire_past_days(self) -> None:
         # Yesterday stays, for a clock that is set back over midnight.
-        yesterday = str(datetime.fromtimestamp(time.time() - _DAY_S, UTC).date())
+        yesterday = str(datetime.fromtimestamp(time.time() - DAY_S, UTC).date())
         for key in [it for it in self._rows if it[0] < yesterday]:
             if not any(outbox.owes(key) for outbox in self._outboxes):
                 self._retired.setdefault(key[2:], Used()).add(self._rows.pop(key))

@@ -8,13 +8,13 @@ import msgspec
 from redis.asyncio import Redis, RedisCluster
 from redis.exceptions import AskError, RedisClusterException, RedisError
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_gateway.tenancy.usage.rows import Row, StoreError, Used
 from tokenyard_gateway.transport.redis_channel import cluster_client, redis_client
 
 KEPT_DAYS = 400
 
 _PREFIX = "tokenyard:usage:1"
-_DAY_S = 86_400
 _TIMEOUT_S = 3.0
 _BATCH_ROWS = 500
 _MERGE = """
@@ -47,12 +47,12 @@ class RedisStore:
         """Only for the newest there are: a gateway's own."""
         for name, fields in _batches(rows):
             await self._ask("HSET", name, *fields)
-            await self._ask("EXPIRE", name, KEPT_DAYS * _DAY_S)
+            await self._ask("EXPIRE", name, KEPT_DAYS * DAY_S)
 
     async def merge(self, rows: Sequence[Row]) -> None:
         for name, fields in _batches(rows):
             await self._ask("EVAL", _MERGE, 1, name, *fields)
-            await self._ask("EXPIRE", name, KEPT_DAYS * _DAY_S)
+            await self._ask("EXPIRE", name, KEPT_DAYS * DAY_S)
 
     async def read(self, day: str) -> list[Row]:
         rows: list[Row] = []
@@ -73,7 +73,7 @@ class RedisStore:
         return found
 
     async def set_mark(self, name: str, value: bytes) -> None:
-        await self._ask("SET", f"{_PREFIX}:{name}", value, "EX", _DAY_S)
+        await self._ask("SET", f"{_PREFIX}:{name}", value, "EX", DAY_S)
 
     async def close(self) -> None:
         await self._node.aclose()
