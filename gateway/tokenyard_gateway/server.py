@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tokenyard_gateway.admin.site import admin_site
 from tokenyard_gateway.app import Gateway
 from tokenyard_gateway.discovery.source import FleetSource
-from tokenyard_gateway.pacing import keep_collections_short
+from tokenyard_gateway.garbage_collection import keep_collections_short
 from tokenyard_gateway.settings import MIB, Settings
 from tokenyard_gateway.tenancy.usage.peers import FindPeers
 from tokenyard_gateway.transport.server.listener import MAX_CONNECTIONS, Listener

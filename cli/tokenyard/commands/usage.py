@@ -44,7 +44,8 @@ def _merged(replies: "list[httpx.Response]", gateways: int, by_key: bool) -> str
     """A row counts once, however many gateways have it."""
     from tokenyard.admin_ports import AdminError, refusal
     from tokenyard_gateway.tenancy.usage import DURABLE_HEADER, SHARED_HEADER
-    from tokenyard_gateway.tenancy.usage.rows import as_csv, from_export, newest
+    from tokenyard_gateway.tenancy.usage.csv_export import as_csv, from_export
+    from tokenyard_gateway.tenancy.usage.rows import newest
 
     answers = [each for each in replies if DURABLE_HEADER in each.headers]
     if not answers:

@@ -26,7 +26,7 @@ from tokenyard_gateway.admin.request_search import ANY, MAX_ROWS, TROUBLE, Searc
 from tokenyard_gateway.app import Gateway
 from tokenyard_gateway.errors import GatewayError, bad_request
 from tokenyard_gateway.pacing import paced
-from tokenyard_gateway.tenancy.budgets import BudgetTracker
+from tokenyard_gateway.tenancy.budget_tracker import BudgetTracker
 
 _MAX_RECORDS_SHOWN = 8
 _OUTCOMES = (TROUBLE, ANY, *get_args(Outcome))

@@ -16,7 +16,8 @@ from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.proxy.stored_responses import StoredResponse
 from tokenyard_gateway.routing.types import ServiceTier, Usage
 from tokenyard_gateway.telemetry.request_log import RequestLog
-from tokenyard_gateway.tenancy.budgets import Budgets, BudgetTracker
+from tokenyard_gateway.tenancy.budget_tracker import BudgetTracker
+from tokenyard_gateway.tenancy.budgets import Budgets
 from tokenyard_gateway.tenancy.quotas.gate import QuotaGate
 from tokenyard_gateway.tenancy.quotas.quota import Quota, Reservation
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder

@@ -8,7 +8,7 @@ from math import inf
 from tokenyard_core.model_patterns import ModelPatterns
 from tokenyard_core.specs import Tenant
 from tokenyard_gateway.routing.types import Share
-from tokenyard_gateway.tenancy.budgets import BudgetTracker
+from tokenyard_gateway.tenancy.budget_tracker import BudgetTracker
 from tokenyard_gateway.tenancy.quotas.quota import Quota
 
 OIDC_KEY_PREFIX = "oidc:"

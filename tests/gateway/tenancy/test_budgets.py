@@ -16,10 +16,12 @@ from tokenyard_core.api_keys import key_hash
 from tokenyard_core.specs.tenant import Budget
 from tokenyard_gateway.discovery.source import ServedModel
 from tokenyard_gateway.routing.types import ServiceTier
-from tokenyard_gateway.tenancy.budgets import BATCH_NEWS_S, NEWS_S, BudgetTracker, period_of
+from tokenyard_gateway.tenancy.budget_tracker import BudgetTracker, period_of
+from tokenyard_gateway.tenancy.budgets import BATCH_NEWS_S, NEWS_S
 from tokenyard_gateway.tenancy.usage.bill import Sample, extended
+from tokenyard_gateway.tenancy.usage.csv_export import as_csv
 from tokenyard_gateway.tenancy.usage.ledger import Ledger
-from tokenyard_gateway.tenancy.usage.rows import BILL, Used, as_csv
+from tokenyard_gateway.tenancy.usage.rows import BILL, Used
 from tools.waiting import await_until
 
 PRICE = 3600.0

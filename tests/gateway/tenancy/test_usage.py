@@ -15,7 +15,8 @@ from tests.support.scripted_engine import hang, replies
 from tests.support.tenants import as_, ask, tenant
 from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.usage import recorder
-from tokenyard_gateway.tenancy.usage.rows import Used, as_csv
+from tokenyard_gateway.tenancy.usage.csv_export import as_csv
+from tokenyard_gateway.tenancy.usage.rows import Used
 from tools.waiting import await_until
 
 USAGE = {

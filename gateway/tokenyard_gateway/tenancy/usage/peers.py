@@ -7,7 +7,8 @@ from typing import NamedTuple
 import httpx
 
 from tokenyard_gateway.tenancy.usage import ROWS_TYPE, USAGE_PATH
-from tokenyard_gateway.tenancy.usage.rows import Row, StoreError, as_lines, from_export
+from tokenyard_gateway.tenancy.usage.csv_export import from_export
+from tokenyard_gateway.tenancy.usage.rows import Row, StoreError, as_lines
 
 _TIMEOUT_S = 2.0
 _BATCH_ROWS = 1000
