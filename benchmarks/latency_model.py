@@ -21,7 +21,7 @@ from tokenyard_core.latency import StepModel, attention_pairs, roofline
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_core.latency.fit import OnlineFit, Span
 from tokenyard_core.latency.gpu_catalogue import find_gpu
-from tokenyard_core.latency.memory import Budget
+from tokenyard_core.latency.memory import MemoryBudget
 from tokenyard_core.latency.shape import Shape
 
 MIN_WORKLOADS = 8
@@ -116,7 +116,9 @@ def roofline_model(row: Row) -> StepModel | None:
     config = {"quantization_config": QUANTIZATIONS.get(row["precision"]), **config}
     tensor, data, experts = (int(float(row[column] or 1)) or 1 for column in SHAPE_COLUMNS)
     spread = Shape(tensor, data=data, expert=experts > 1)
-    return roofline.estimate_shape(Architecture.from_config(config), gpu, spread, Budget()).step
+    return roofline.estimate_shape(
+        Architecture.from_config(config), gpu, spread, MemoryBudget()
+    ).step
 
 
 def predictions(rows: list[Row]) -> Iterator[Prediction]:

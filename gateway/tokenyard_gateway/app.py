@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tokenyard_core.specs import GPUPool, ModelRoute, Tenant
 from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_gateway.batches import api as batch_api
-from tokenyard_gateway.batches.sending import Outlet
+from tokenyard_gateway.batches.sending import SendContext
 from tokenyard_gateway.batches.uploads import MAX_FORM_BYTES
 from tokenyard_gateway.batches.worker import Worker
 from tokenyard_gateway.discovery.source import ServedModel
@@ -86,8 +86,10 @@ class Gateway:
         self._other_routes = model_routes(self.catalogue, self._directory, lambda: self.ready)
         self.batches: Worker | None = None
         if url := settings.files_url:
-            outlet = Outlet(self._dispatcher, self.catalogue, self._directory, self.site.memory)
-            self.batches = Worker(url, settings.files_limit_bytes, outlet, self.recorder)
+            sending = SendContext(
+                self._dispatcher, self.catalogue, self._directory, self.site.memory
+            )
+            self.batches = Worker(url, settings.files_limit_bytes, sending, self.recorder)
 
     @property
     def ready(self) -> bool:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenyard_core.facts.reader import read_facts
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_core.latency.gpu_catalogue import CATALOGUE, find_gpu
-from tokenyard_core.latency.memory import Budget
+from tokenyard_core.latency.memory import MemoryBudget
 from tokenyard_core.latency.roofline import estimate, estimate_shape
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.sources.errors import FetchError
@@ -180,7 +180,9 @@ def test_experts_cost_what_is_used_and_a_batch_uses_more():
 
 
 def shaped(config, gpu, **shape):
-    return estimate_shape(Architecture.from_config(config), find_gpu(gpu), Shape(**shape), Budget())
+    return estimate_shape(
+        Architecture.from_config(config), find_gpu(gpu), Shape(**shape), MemoryBudget()
+    )
 
 
 def test_data_parallel_ranks_each_hold_and_read_their_own_latent_kv():

@@ -8,8 +8,8 @@ from pydantic.alias_generators import to_camel
 
 from tokenyard_core.engines.launch import Task
 from tokenyard_core.engines.parsers import Parsers, chat_template_of, choose_parsers
-from tokenyard_core.facts.dialects import pooling_task
 from tokenyard_core.facts.model_files import ModelFiles
+from tokenyard_core.facts.other_formats import pooling_task
 from tokenyard_core.facts.remote_code import needs_remote_code
 from tokenyard_core.latency.architecture import Architecture, Config
 from tokenyard_core.latency.architecture import config as keys

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenyard_core.facts.dialects import config_from_gguf, config_from_params
+from tokenyard_core.facts.other_formats import config_from_gguf, config_from_params
 from tokenyard_core.latency.architecture import Config
 from tokenyard_core.latency.architecture.config import section
 from tokenyard_core.sources.errors import FetchError, Reason

@@ -22,7 +22,7 @@ _COLLECTIVE_BUFFER_BYTES = 2**30
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class MemoryBudget:
     """The memory that an engine may use on each GPU."""
 
     share: float = 1.0
@@ -71,7 +71,7 @@ def sequence_bytes_per_gpu(
     return (cached + model.state_bytes / shape.tensor) * _fullest_stage(model, shape)
 
 
-def free_bytes_per_gpu(model: Architecture, gpu: GPU, shape: Shape, budget: Budget) -> float:
+def free_bytes_per_gpu(model: Architecture, gpu: GPU, shape: Shape, budget: MemoryBudget) -> float:
     """For the KV cache. Negative if the weights do not fit."""
     card_bytes = gpu.memory_gib * 2**30
     free_bytes = card_bytes * (budget.share - _WORKSPACE_SHARE) - _WORKSPACE_BYTES
@@ -80,7 +80,7 @@ def free_bytes_per_gpu(model: Architecture, gpu: GPU, shape: Shape, budget: Budg
     return min(free_bytes, budget.kv_bytes or free_bytes)
 
 
-def kv_room(model: Architecture, gpu: GPU, shape: Shape, budget: Budget) -> KVRoom:
+def kv_room(model: Architecture, gpu: GPU, shape: Shape, budget: MemoryBudget) -> KVRoom:
     free_bytes = free_bytes_per_gpu(model, gpu, shape, budget)
     lengths = range(1, (model.max_context_tokens or _LONGEST_CONTEXT_TOKENS) + 1)
     longest = bisect_right(

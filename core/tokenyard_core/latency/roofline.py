@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tokenyard_core.latency import StepModel
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_core.latency.gpu_catalogue import GPU
-from tokenyard_core.latency.memory import TYPICAL_CONTEXT_TOKENS, Budget, kv_room
+from tokenyard_core.latency.memory import TYPICAL_CONTEXT_TOKENS, MemoryBudget, kv_room
 from tokenyard_core.latency.shape import Shape
 
 # Round figures that reproduce measurements of Llama-3.1-8B on one H100.
@@ -44,10 +44,10 @@ class Estimate:
 
 def estimate(model: Architecture, gpu: GPU, tensor: int = 1, pipeline: int = 1) -> Estimate:
     """For one replica of `tensor` x `pipeline` GPUs on one node."""
-    return estimate_shape(model, gpu, Shape(tensor, pipeline), Budget())
+    return estimate_shape(model, gpu, Shape(tensor, pipeline), MemoryBudget())
 
 
-def estimate_shape(model: Architecture, gpu: GPU, shape: Shape, budget: Budget) -> Estimate:
+def estimate_shape(model: Architecture, gpu: GPU, shape: Shape, budget: MemoryBudget) -> Estimate:
     room = kv_room(model, gpu, shape, budget)
     return Estimate(_step_model(model, gpu, shape), room.tokens, room.context_tokens)
 

@@ -7,7 +7,7 @@ from math import ceil
 
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.latency.gpu_catalogue import GPU
-from tokenyard_core.latency.memory import Budget, KVRoom, free_bytes_per_gpu, kv_room
+from tokenyard_core.latency.memory import KVRoom, MemoryBudget, free_bytes_per_gpu, kv_room
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.latency.wake import USUAL_WAKE_S, wake_s
 from tokenyard_core.offerings.hardware import why_unusable
@@ -64,7 +64,7 @@ class Footprint:
         needs, gpu = self.needs, self.offering.gpu
         if not (needs and gpu and needs.model.caches):
             return None
-        budget = Budget(memory_share, needs.reserved_bytes, needs.kv_bytes)
+        budget = MemoryBudget(memory_share, needs.reserved_bytes, needs.kv_bytes)
         return (
             max(int(free_bytes_per_gpu(needs.model, gpu, Shape(), budget)) >> 20 << 20, 0) or None
         )
@@ -86,7 +86,7 @@ class Footprint:
 @lru_cache(maxsize=8192)
 def _room(needs: Needs, gpu: GPU, memory_share: float) -> KVRoom:
     longest = needs.most_context_tokens or needs.model.max_context_tokens
-    budget = Budget(memory_share, needs.reserved_bytes, needs.kv_bytes)
+    budget = MemoryBudget(memory_share, needs.reserved_bytes, needs.kv_bytes)
     return kv_room(replace(needs.model, max_context_tokens=longest), gpu, Shape(), budget)
 
 

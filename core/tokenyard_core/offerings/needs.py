@@ -8,7 +8,7 @@ from tokenyard_core.engines import ENGINES, Feature
 from tokenyard_core.engines.flags import flag_name, last_value
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.latency.architecture import Architecture
-from tokenyard_core.latency.memory import Budget, adapter_bytes_per_gpu
+from tokenyard_core.latency.memory import MemoryBudget, adapter_bytes_per_gpu
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.specs import ModelSpec
 
@@ -51,9 +51,9 @@ class Needs:
         one = adapter_bytes_per_gpu(self.model, shape, self.adapter_rank, self.expert_adapter_rank)
         return one * self.adapters_per_batch
 
-    def budget(self, shape: Shape) -> Budget:
+    def budget(self, shape: Shape) -> MemoryBudget:
         reserved_bytes = self.reserved_bytes + self.adapter_bytes(shape)
-        return Budget(self.memory_share, reserved_bytes, self.kv_bytes)
+        return MemoryBudget(self.memory_share, reserved_bytes, self.kv_bytes)
 
 
 def needs_of(facts: ModelFacts, spec: ModelSpec) -> Needs:

@@ -11,16 +11,9 @@ from tokenyard_gateway.settings import Settings
 from tokenyard_gateway.tenancy.api_keys import KeyRing
 from tokenyard_gateway.tenancy.usage import DURABLE_HEADER, ROWS_TYPE, SHARED_HEADER, USAGE_PATH
 from tokenyard_gateway.tenancy.usage.bill import Bill
+from tokenyard_gateway.tenancy.usage.csv_export import as_csv
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
-from tokenyard_gateway.tenancy.usage.rows import (
-    BILL,
-    IDLE,
-    Row,
-    StoreError,
-    as_csv,
-    as_lines,
-    from_lines,
-)
+from tokenyard_gateway.tenancy.usage.rows import BILL, IDLE, Row, StoreError, as_lines, from_lines
 
 
 def usage_routes(recorder: UsageRecorder, bill: Bill, settings: Settings) -> APIRouter:

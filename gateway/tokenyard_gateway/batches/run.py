@@ -33,7 +33,7 @@ from tokenyard_gateway.batches.records import (
     new_content_key,
 )
 from tokenyard_gateway.batches.results import Result, unanswered, with_results
-from tokenyard_gateway.batches.sending import LaneSender, Outlet
+from tokenyard_gateway.batches.sending import LaneSender, SendContext
 from tokenyard_gateway.batches.store import StoreUnavailableError, each
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.tenancy.usage.rows import StoreError
@@ -67,7 +67,7 @@ class RunContext:
     gateway: str
     files: Files
     journals: Journals
-    outlet: Outlet
+    sending: SendContext
     usage: UsageRecorder
     reading: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Whole files are read one at a time, so that their buffers do not add up."""
@@ -87,7 +87,7 @@ class BatchRun:
 
     def __init__(self, context: RunContext, batch: Batch) -> None:
         self.batch = batch
-        self.stirred = asyncio.Event()
+        self.wakeup = asyncio.Event()
         """Has it look at the journal at once."""
         self._context = context
         self._done = bytearray(MAX_REQUESTS)
@@ -116,12 +116,12 @@ class BatchRun:
         if batch.in_progress_at and (due := self._due_ending()):
             await self._end(*due)
             return None
-        if not (caller := context.outlet.caller_of(batch)):
+        if not (caller := context.sending.caller_of(batch)):
             await self._end("failed", _TENANT_GONE)
             return None
         done = self._done if batch.in_progress_at else None
         planner = Planner(
-            batch.endpoint, caller, context.outlet.catalogue, context.outlet.memory, done
+            batch.endpoint, caller, context.sending.catalogue, context.sending.memory, done
         )
         async with context.reading:
             plan = await planner.read(context.files.stream(batch.owner, batch.input))
@@ -140,7 +140,7 @@ class BatchRun:
         self._room_bytes = await context.files.room_bytes(self.batch.owner)
         senders = [
             LaneSender(
-                context.outlet, context.files, self.batch, plan, it, self._add, self._is_backed_up
+                context.sending, context.files, self.batch, plan, it, self._add, self._is_backed_up
             )
             for it in plan.lanes.values()
         ]
@@ -168,8 +168,8 @@ class BatchRun:
                         lane.result()  # Raises what ended it.
                     else:
                         sender.report_backlog()
-                await wait_at_most(self.stirred, _TICK_S)
-                self.stirred.clear()
+                await wait_at_most(self.wakeup, _TICK_S)
+                self.wakeup.clear()
                 gap_s = min(self.batch.serial / _ENTRIES_PER_TICK_OF_GAP * _TICK_S, _LONGEST_GAP_S)
                 with contextlib.suppress(StoreUnavailableError):
                     await self._catch_up()
@@ -237,14 +237,14 @@ class BatchRun:
             return "completed", None
         if time.time() >= batch.expires_at:
             return "expired", None
-        is_revoked = self._context.outlet.directory.has_revoked(batch.tenant, batch.key)
+        is_revoked = self._context.sending.directory.has_revoked(batch.tenant, batch.key)
         return ("failed", _KEY_REVOKED) if is_revoked else None
 
     def _add(self, result: Result) -> None:
         self._unwritten[result.request] = result
         self._unwritten_bytes += len(result.line)
         if self._unwritten_bytes >= PART_BYTES or len(self._unwritten) == self.batch.left:
-            self.stirred.set()
+            self.wakeup.set()
 
     def _is_backed_up(self) -> bool:
         return self._unwritten_bytes >= 2 * PART_BYTES

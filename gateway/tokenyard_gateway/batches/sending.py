@@ -48,7 +48,7 @@ _FINAL_REFUSALS = ("request_too_large", "insufficient_quota")
 
 
 @dataclass(slots=True)
-class Outlet:
+class SendContext:
     """What all of a gateway's batches send through, for as long as it runs."""
 
     dispatcher: Dispatcher
@@ -96,7 +96,7 @@ class LaneSender:
 
     def __init__(
         self,
-        outlet: Outlet,
+        context: SendContext,
         files: Files,
         batch: Batch,
         plan: Plan,
@@ -104,7 +104,7 @@ class LaneSender:
         on_result: Callable[[Result], None],
         is_backed_up: Callable[[], bool],
     ) -> None:
-        self._outlet = outlet
+        self._context = context
         self._files = files
         self._batch = batch
         self._plan = plan
@@ -118,7 +118,7 @@ class LaneSender:
         self._freed = asyncio.Event()
 
     async def run(self) -> None:
-        self._outlet.lanes += 1
+        self._context.lanes += 1
         try:
             async with asyncio.TaskGroup() as tasks:
                 for group in self._groups():
@@ -131,16 +131,16 @@ class LaneSender:
                         # It reserves its quota now, and online requests get their turn.
                         await asyncio.sleep(0)
         finally:
-            self._outlet.lanes -= 1
-            if model := self._outlet.catalogue.models.get(self._lane.model):
+            self._context.lanes -= 1
+            if model := self._context.catalogue.models.get(self._lane.model):
                 model.backlogs.pop(self._batch.id, None)
 
     def report_backlog(self) -> None:
         """What its tenant's limits hold back is left out, since no GPU would bring it sooner."""
-        if not (model := self._outlet.catalogue.models.get(self._lane.model)):
+        if not (model := self._context.catalogue.models.get(self._lane.model)):
             return
         requests = self._open if self._is_limited else self._left
-        if not (requests and self._outlet.caller_of(self._batch)):
+        if not (requests and self._context.caller_of(self._batch)):
             model.backlogs.pop(self._batch.id, None)
             return
         # The estimate counts as one answer.
@@ -184,16 +184,16 @@ class LaneSender:
             await wait_at_most(self._freed, _LOOK_AGAIN_S)
 
     def _has_room(self, size: int) -> bool:
-        outlet = self._outlet
-        if self._is_backed_up() or not (caller := outlet.caller_of(self._batch)):
+        context = self._context
+        if self._is_backed_up() or not (caller := context.caller_of(self._batch)):
             return False
-        self._is_limited = caller.name in outlet.held_retries or not _leaves_enough(caller)
+        self._is_limited = caller.name in context.held_retries or not _leaves_enough(caller)
         if self._is_limited or not self._open:
             return not self._is_limited
-        model = outlet.catalogue.models.get(self._lane.model)
+        model = context.catalogue.models.get(self._lane.model)
         return (
             self._open < _OPEN_PER_POD * max(len(model.pods) if model else 0, 1)
-            and self._open_bytes + size <= _OPEN_BYTES / outlet.lanes
+            and self._open_bytes + size <= _OPEN_BYTES / context.lanes
         )
 
     async def _answer(self, index: int, request: Request, size: int) -> None:
@@ -219,26 +219,26 @@ class LaneSender:
 
     async def _wait_for_limits(self) -> None:
         """Every try counts towards them, even one that finds no pod."""
-        outlet, tenant = self._outlet, self._batch.tenant
-        while (caller := outlet.caller_of(self._batch)) and not _leaves_enough(caller):
-            outlet.held_retries[tenant] += 1
+        context, tenant = self._context, self._batch.tenant
+        while (caller := context.caller_of(self._batch)) and not _leaves_enough(caller):
+            context.held_retries[tenant] += 1
             try:
                 await asyncio.sleep(_LOOK_AGAIN_S * random.uniform(0.5, 1.5))
             finally:
-                outlet.held_retries -= Counter([tenant])
+                context.held_retries -= Counter([tenant])
 
     async def _try(self, index: int, body: bytes, *, is_retry: bool) -> _Try:
-        outlet, path, tried = self._outlet, self._batch.endpoint, _Try()
-        if not (caller := outlet.caller_of(self._batch)):
+        context, path, tried = self._context, self._batch.endpoint, _Try()
+        if not (caller := context.caller_of(self._batch)):
             tried.sink.refuse(unavailable("unknown_tenant", "Its Tenant is gone."))
             return tried
         own_id = request_id(self._batch.id, index)
         headers = {b"x-stainless-retry-count": b"1"} if is_retry else {}
-        http = HttpRequest(own_id.encode(), "POST", path, b"", headers, body, outlet.memory)
+        http = HttpRequest(own_id.encode(), "POST", path, b"", headers, body, context.memory)
         http.tenant = caller.name if caller.is_tenant else None
         try:
             http.hold(len(body))
-            await outlet.dispatcher.infer(
+            await context.dispatcher.infer(
                 POST_ENDPOINTS[path], http, tried.sink, caller, ServiceTier.BATCH, tried.charge
             )
         except GatewayError as error:

@@ -18,7 +18,7 @@ from tokenyard_gateway.batches.files import Files
 from tokenyard_gateway.batches.journal import Journals, Mark
 from tokenyard_gateway.batches.records import Batch, content_key
 from tokenyard_gateway.batches.run import BatchRun, RunContext
-from tokenyard_gateway.batches.sending import Outlet
+from tokenyard_gateway.batches.sending import SendContext
 from tokenyard_gateway.batches.store import Store, StoreUnavailableError
 from tokenyard_gateway.tenancy.caller import UNRESTRICTED
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
@@ -35,11 +35,13 @@ _ENDED_SHOWN = 20
 class Worker:
     """A gateway with `--files` has one. `run` lasts until the gateway begins to stop."""
 
-    def __init__(self, url: str, limit_bytes: int, outlet: Outlet, usage: UsageRecorder) -> None:
+    def __init__(
+        self, url: str, limit_bytes: int, sending: SendContext, usage: UsageRecorder
+    ) -> None:
         self.store = Store(url)
         self.files = Files(self.store, limit_bytes)
         self.journals = Journals(self.store)
-        self.context = RunContext(secrets.token_hex(8), self.files, self.journals, outlet, usage)
+        self.context = RunContext(secrets.token_hex(8), self.files, self.journals, sending, usage)
         self.runs: dict[str, BatchRun] = {}
         self.endings = Counter[str]()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -48,7 +50,7 @@ class Worker:
         self._ended = deque[Batch](maxlen=_ENDED_SHOWN)
         self._heard: dict[str, tuple[bytes | None, float]] = {}
         """Each holder's last heartbeat, and when it was first read. So no two clocks must agree."""
-        self._setbacks = Counter[str]()
+        self._failures = Counter[str]()
         self._has_beaten = self._is_stopping = False
 
     def recent(self) -> list[Batch]:
@@ -77,7 +79,7 @@ class Worker:
         ):
             await self.journals.append(replace(batch, cancelling_at=int(time.time())))
         if batch and (run := self.runs.get(batch_id)):
-            run.stirred.set()
+            run.wakeup.set()
         return batch
 
     async def release_input(self, owner: str, file_id: str, but_for: str = "") -> None:
@@ -142,14 +144,14 @@ class Worker:
 
     def _may_run(self, batch: Batch) -> bool:
         """Gateways in front of other models may share a state folder."""
-        outlet = self.context.outlet
-        if not outlet.catalogue.loaded:
+        sending = self.context.sending
+        if not sending.catalogue.loaded:
             return False
         if batch.ending or time.time() >= batch.expires_at:
             return True
-        if not outlet.caller_of(batch):
+        if not sending.caller_of(batch):
             return False
-        is_served = any(outlet.catalogue.behind(name, UNRESTRICTED) for name in batch.models)
+        is_served = any(sending.catalogue.behind(name, UNRESTRICTED) for name in batch.models)
         return is_served or not batch.models or bool(batch.cancelling_at)
 
     async def _is_free(self, batch: Batch) -> bool:
@@ -176,12 +178,12 @@ class Worker:
                 self.endings[run.batch.status] += 1
                 self._note_ended(run.batch)
                 await self._close(run.batch)
-            self._setbacks.pop(batch_id, None)
+            self._failures.pop(batch_id, None)
         except Exception as error:
             if not isinstance(error, StoreUnavailableError):
                 _log.exception("Batch %s was interrupted", batch_id)
-            self._setbacks[batch_id] += 1
-            await asyncio.sleep(min(ROUND_S * (self._setbacks[batch_id] - 1), _LONGEST_PAUSE_S))
+            self._failures[batch_id] += 1
+            await asyncio.sleep(min(ROUND_S * (self._failures[batch_id] - 1), _LONGEST_PAUSE_S))
         finally:
             del self.runs[batch_id]
 

@@ -12,12 +12,13 @@ from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.fleet.health import Fault
 from tokenyard_gateway.fleet.retries import RequestFailures
 from tokenyard_gateway.protocol.endpoints import Api
+from tokenyard_gateway.protocol.json_values import Fields
 from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.protocol.service_tier import SAYS_FLEX
 from tokenyard_gateway.protocol.streams.chunks import ABORTED
 from tokenyard_gateway.protocol.streams.reader import ClientStream, StreamReader
 from tokenyard_gateway.protocol.streams.responses import ResponsesStream
-from tokenyard_gateway.protocol.streams.resumption import Fields, Resumption
+from tokenyard_gateway.protocol.streams.resumption import Resumption
 from tokenyard_gateway.protocol.unstreamed import summarise
 from tokenyard_gateway.protocol.upstream import Changes, UpstreamRequest, upstream_request
 from tokenyard_gateway.proxy import failover, long_context, resume

@@ -6,7 +6,7 @@ from tokenyard_gateway.errors import GatewayError
 from tokenyard_gateway.fleet.pod import POD_HEADER
 from tokenyard_gateway.protocol.endpoints import Api
 from tokenyard_gateway.protocol.request import InferenceRequest
-from tokenyard_gateway.protocol.streams.gathering import Gathering, as_stream
+from tokenyard_gateway.protocol.streams.gathering import AnswerAssembler, as_stream
 from tokenyard_gateway.proxy.exchange import Exchange
 from tokenyard_gateway.proxy.lifecycle import Destination, Outcome, State
 from tokenyard_gateway.proxy.sink import Sink
@@ -71,7 +71,7 @@ class _GatheringSink:
         self.header_lines = client.header_lines
         self.ended = False
         self._client = client
-        self._gathering = Gathering(api)
+        self._gathering = AnswerAssembler(api)
         self._headers = [_JSON]
 
     def whole(self, status: int, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> None:

@@ -29,7 +29,7 @@ def period_of(budget: Budget, today: date) -> tuple[date, date]:
     return first, (first + timedelta(days=31)).replace(day=1)
 
 
-class _Lately:
+class _RecentSpend:
     """What a `BudgetTracker` has spent within a span whose start moves on."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class BudgetTracker:
         self.open_requests = self.waiters = 0
         self.usual_cost = 0.0
         self._first_day: date | None = None
-        self._untold, self._unbilled = _Lately(), _Lately()
+        self._unshared, self._unbilled = _RecentSpend(), _RecentSpend()
         self._marks: deque[tuple[float, float]] = deque(maxlen=2)
         """When, and what had been spent: the older is a minute or two ago."""
 
@@ -82,7 +82,7 @@ class BudgetTracker:
     def has_room(self, gateways: int, tier: ServiceTier = ServiceTier.ONLINE) -> bool:
         caution = _BACKGROUND_CAUTION if tier else _CAUTION
         under_way = caution * self.open_requests * self.usual_cost + self._unbilled.total
-        unheard = (gateways - 1) * (self._untold.total + under_way)
+        unheard = (gateways - 1) * (self._unshared.total + under_way)
         return self.is_known and self.spent + under_way + unheard < self.budget.amount
 
     def is_close(self, now: float) -> bool:
@@ -97,10 +97,10 @@ class BudgetTracker:
         if cost:
             self.since_refresh += cost if is_recorded else 0.0
             self.usual_cost += (0.1 if self.usual_cost else 1) * (cost - self.usual_cost)
-            (self._untold if is_recorded else self._unbilled).add(cost, now)
+            (self._unshared if is_recorded else self._unbilled).add(cost, now)
 
     def take_as_heard(self, until: float) -> None:
-        self._untold.forget(until)
+        self._unshared.forget(until)
 
     def take_as_billed(self, until: float) -> None:
         self._unbilled.forget(until)
@@ -108,7 +108,7 @@ class BudgetTracker:
     def begin_period(self, first_day: date) -> None:
         """What the others may have spent in the last one, unheard, no longer matters."""
         if self._first_day not in (None, first_day):
-            self._untold = _Lately()
+            self._unshared = _RecentSpend()
             self._marks.clear()
         self._first_day = first_day
 

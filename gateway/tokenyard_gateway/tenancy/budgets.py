@@ -15,9 +15,9 @@ from tokenyard_gateway.tenancy.quotas.book import QuotaBook
 from tokenyard_gateway.tenancy.usage.recorder import UsageRecorder
 from tokenyard_gateway.tenancy.usage.rows import StoreError, Used
 
-NEWS_S = 2.0
+USAGE_LAG_S = 2.0
 """How long one gateway's usage takes to reach Redis, at the most."""
-BATCH_NEWS_S = 12.0
+BATCH_USAGE_LAG_S = 12.0
 """How long a batch's request takes to reach usage, which it does only once its answer is stored."""
 _REFRESH_S = 0.25
 _PAST_DAYS_S = 10.0
@@ -61,7 +61,7 @@ class Budgets:
                     message = (
                         f"What the tenant '{tracker.tenant}' has spent cannot be read just now."
                     )
-                raise GatewayError(429, "rate_limit_exceeded", message, retry_after_s=NEWS_S)
+                raise GatewayError(429, "rate_limit_exceeded", message, retry_after_s=USAGE_LAG_S)
             tracker.waiters += 1
             try:
                 await asyncio.sleep(_POLL_S)
@@ -101,13 +101,13 @@ class Budgets:
             for part in totals[first]:
                 used.add(part.get(tracker.tenant, Used()))
             tracker.begin_period(first)
-            tracker.take_as_billed(began_at - BATCH_NEWS_S)
+            tracker.take_as_billed(began_at - BATCH_USAGE_LAG_S)
             tracker.recorded = used.cost or 0.0
             tracker.since_refresh -= counted
             tracker.is_known = tracker.budget.period == budget.period
             tracker.usual_cost = tracker.usual_cost or tracker.recorded / max(used.requests, 1)
             # Cut off from the others, it never hears, and so keeps to its share of what was left.
-            tracker.take_as_heard(heard_at - NEWS_S)
+            tracker.take_as_heard(heard_at - USAGE_LAG_S)
 
     async def _totals(self, first: date, today: date) -> list[dict[str, Used]]:
         """By tenant, in parts that add up. Yesterday's may still be on its way."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tokenyard_core.facts import ModelFacts
 from tokenyard_core.latency import StepModel, attention_pairs, gpu_catalogue, roofline
 from tokenyard_core.latency.architecture import Architecture
-from tokenyard_core.latency.memory import Budget
+from tokenyard_core.latency.memory import MemoryBudget
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.latency.wake import USUAL_WAKE_S, wake_s
 from tokenyard_lab.engine.speeds import experts_read_s, true_step
@@ -134,7 +134,7 @@ def profile_on(
         raise ValueError(f"--tensor {tensor} does not divide the heads of {name}: use {choices}")
     gpu = gpu_catalogue.find_gpu(accelerator)
     if gpu and roofline.estimate(model, gpu, tensor).fits:
-        guess = roofline.estimate_shape(model, gpu, Shape(tensor), Budget(memory_share))
+        guess = roofline.estimate_shape(model, gpu, Shape(tensor), MemoryBudget(memory_share))
         if not guess.fits:
             raise ValueError(f"{name} does not fit {memory_share:g} of {accelerator}: give it more")
         return profile_of(model, gpu, Shape(tensor), guess.kv_capacity_tokens, guess.context_tokens)

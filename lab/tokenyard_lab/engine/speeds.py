@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tokenyard_core.latency import StepModel, roofline
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_core.latency.gpu_catalogue import GPU
-from tokenyard_core.latency.memory import Budget
+from tokenyard_core.latency.memory import MemoryBudget
 from tokenyard_core.latency.shape import Shape
 
 _TYPICAL_BATCH = 64
@@ -74,10 +74,10 @@ def experts_read_s(step: StepModel, active_share: float, tokens: float) -> float
 
 def estimated_step(model: Architecture, gpu: GPU, shape: Shape) -> StepModel:
     """The roofline's, with the reading of experts as a term of its own."""
-    whole = roofline.estimate_shape(model, gpu, shape, Budget()).step
+    whole = roofline.estimate_shape(model, gpu, shape, MemoryBudget()).step
     if not (share := model.active_expert_share):
         return whole
-    rest = roofline.estimate_shape(replace(model, expert_bits=0), gpu, shape, Budget()).step
+    rest = roofline.estimate_shape(replace(model, expert_bits=0), gpu, shape, MemoryBudget()).step
     all_experts_s = (whole.base_s - rest.base_s) / share
     typical_s = all_experts_s * share_of_experts_read(share, _TYPICAL_BATCH)
     return replace(rest, experts_s=typical_s / sqrt(_TYPICAL_BATCH))

@@ -17,7 +17,7 @@ from tokenyard_core.specs.tenant import Budget
 from tokenyard_gateway.discovery.source import ServedModel
 from tokenyard_gateway.routing.types import ServiceTier
 from tokenyard_gateway.tenancy.budget_tracker import BudgetTracker, period_of
-from tokenyard_gateway.tenancy.budgets import BATCH_NEWS_S, NEWS_S
+from tokenyard_gateway.tenancy.budgets import BATCH_USAGE_LAG_S, USAGE_LAG_S
 from tokenyard_gateway.tenancy.usage.bill import Sample, extended
 from tokenyard_gateway.tenancy.usage.csv_export import as_csv
 from tokenyard_gateway.tenancy.usage.ledger import Ledger
@@ -103,9 +103,11 @@ def test_gateways_that_hear_of_each_other_late_hold_a_budget_within_two_percent(
             each[1].settle(cost := random.uniform(0.5, 1.5), now)
             settled.append((now, each[1], cost))
         for tracker in trackers if tick % 5 == 0 else ():
-            heard = (cost for at, by, cost in settled if by is tracker or at < now - NEWS_S + 0.5)
+            heard = (
+                cost for at, by, cost in settled if by is tracker or at < now - USAGE_LAG_S + 0.5
+            )
             tracker.recorded, tracker.since_refresh, tracker.is_known = sum(heard), 0.0, True
-            tracker.take_as_heard(now - NEWS_S)
+            tracker.take_as_heard(now - USAGE_LAG_S)
         for tracker in random.choices(trackers, weights, k=25):
             if tracker.has_room(len(trackers)):
                 tracker.open_requests += 1
@@ -124,7 +126,7 @@ def test_a_batch_holds_a_budget_although_it_is_billed_only_every_ten_seconds():
     tracker, spent = known_tracker(500), 0
     for now in range(200):
         tracker.recorded = spent if now % 10 == 0 else tracker.recorded
-        tracker.take_as_billed(now - BATCH_NEWS_S)
+        tracker.take_as_billed(now - BATCH_USAGE_LAG_S)
         for _ in range(30):
             if tracker.has_room(1, ServiceTier.BATCH):
                 tracker.open_requests, spent = 1, spent + 1

@@ -14,7 +14,7 @@ from tokenyard_gateway.protocol.streams.chunks import (
     decode_chunk,
 )
 from tokenyard_gateway.protocol.streams.grammar import Hold
-from tokenyard_gateway.protocol.streams.layout import Layout, layout_of
+from tokenyard_gateway.protocol.streams.layout import EventLayout, layout_of
 from tokenyard_gateway.protocol.streams.reader import ClientStream
 from tokenyard_gateway.protocol.streams.sse import DONE, data_event
 
@@ -77,7 +77,7 @@ class CompletionStream(ClientStream):
         self._hides_ids = self._hides_prompt_ids = False
         self._identity: dict[str, msgspec.Raw] | None = None
         self._usage_sent = False
-        self._layout: Layout | None = None
+        self._layout: EventLayout | None = None
 
     def trace_tokens(self, *, lag_tokens: int = 0, hides_reasoning: bool = False) -> None:
         super().trace_tokens(lag_tokens=lag_tokens, hides_reasoning=hides_reasoning)

@@ -41,7 +41,7 @@ def as_stream(request: InferenceRequest) -> InferenceRequest | None:
     return msgspec.structs.replace(request, body=body, streamed=True, route=route)
 
 
-class Gathering:
+class AnswerAssembler:
     """The answer so far of one request that `as_stream` made. Its sink owns it."""
 
     def __init__(self, api: Api) -> None:

@@ -1,4 +1,4 @@
-"""Knowing an event by the one before it, whichever engine wrote them.
+"""A short cut that reads an event's text without parsing it, whichever engine wrote it.
 
 Within a stream, events that carry no count usually differ only in their text.
 """
@@ -8,7 +8,7 @@ import re
 _UNESCAPED = re.compile(rb'[^"\\\x00-\x1f]+')
 
 
-class Layout:
+class EventLayout:
     """An event but for its text. A stream keeps one until an event of text or reasoning differs."""
 
     def __init__(self, before: bytes, after: bytes) -> None:
@@ -24,10 +24,10 @@ class Layout:
         return text.decode("utf-8", "replace")
 
 
-def layout_of(event: bytes, text: str) -> Layout | None:
+def layout_of(event: bytes, text: str) -> EventLayout | None:
     """Of an event that decodes to `text`. None if its place there is not certain."""
     written = b'"%b"' % text.encode()
     start = event.find(written)
     if start < 0 or start != event.rfind(written) or b"\\" in event:
         return None
-    return Layout(event[: start + 1], event[start + len(written) - 1 :] + b"\n\n")
+    return EventLayout(event[: start + 1], event[start + len(written) - 1 :] + b"\n\n")

@@ -109,7 +109,7 @@ class ClientStream(StreamReader):
         They may run `lag_tokens` ahead of the step's text.
         """
         self._lag_tokens, self._hides_reasoning = lag_tokens, hides_reasoning
-        trace = Trace(said={} if lag_tokens else None)
+        trace = Trace(sent_text={} if lag_tokens else None)
         self.transcript = Transcript(is_complete=False, trace=trace)
 
     def write(self, delta: Delta, token_ids: bytes, events: bytes | None = None) -> bytes:
@@ -189,7 +189,7 @@ class ClientStream(StreamReader):
             for call in delta.tool_calls or ():
                 if call.id and call.index == len(trace.call_ids):
                     trace.call_ids.append(call.id)
-            if trace.said is not None:
+            if trace.sent_text is not None:
                 trace.note_text(delta)
         if events is None:
             if self._hides_reasoning:

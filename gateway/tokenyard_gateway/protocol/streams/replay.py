@@ -26,7 +26,7 @@ class _Derendered(msgspec.Struct):
 _decode_derendered = msgspec.json.Decoder(_Derendered).decode
 
 
-class Replay:
+class ParserReplay:
     """The parser's state, which the gateway carries between calls to derender in one attempt."""
 
     def __init__(self, rendered: Rendered, trace: Trace) -> None:
@@ -45,7 +45,7 @@ class Replay:
             "prompt_token_ids": settings.token_ids,
             "chat_request": Raw(_encode(chat_request)),
         }
-        self._repetition = None if trace.said is None else Repetition.of(trace)
+        self._repetition = None if trace.sent_text is None else Repetition.of(trace)
         steps = [] if self._repetition else trace.steps()
         self._earlier_ids = [token for step in steps for token in step]
         self._is_plain = not (trace.call_ids or trace.has_reasoning or self._repetition)

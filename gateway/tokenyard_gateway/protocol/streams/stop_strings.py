@@ -52,7 +52,7 @@ class Repetition:
 
     @classmethod
     def of(cls, trace: Trace) -> "Repetition":
-        texts = {part: text.decode() for part, text in (trace.said or {}).items()}
+        texts = {part: text.decode() for part, text in (trace.sent_text or {}).items()}
         return cls(texts, len(trace.call_ids))
 
     def take_from(self, delta: Delta) -> tuple[Delta, "Repetition"]:

@@ -201,7 +201,7 @@ class Rendered:
         sampling = {**self.settings.sampling_params, "max_tokens": self.remaining_tokens(stream)}
         if least := sampling.get("min_tokens"):
             sampling["min_tokens"] = max(0, least - stream.tokens)
-        if trace.said is not None:
+        if trace.sent_text is not None:
             sampling.pop("stop", None)
         if stream.hold is Hold.NOTHING:
             # One that the engine adds unasked was not held back, so it would start in its middle.

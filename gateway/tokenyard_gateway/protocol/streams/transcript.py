@@ -21,11 +21,11 @@ class Trace:
     """A JSON array of token ids for each of the engine's steps, with nothing between them."""
     call_ids: list[str] = field(default_factory=list)
     has_reasoning: bool = False
-    said: dict[Part, bytearray] | None = None
+    sent_text: dict[Part, bytearray] | None = None
     """The client's text, kept only where stop strings let the tokens run ahead of it."""
 
     def note_text(self, delta: Delta) -> None:
-        assert self.said is not None
+        assert self.sent_text is not None
         pieces: list[tuple[Part, str | None]]
         pieces = [("reasoning", delta.reasoning), ("content", delta.content)]
         pieces += [
@@ -33,11 +33,11 @@ class Trace:
         ]
         for part, piece in pieces:
             if piece:
-                self.said.setdefault(part, bytearray()).extend(str(piece).encode())
+                self.sent_text.setdefault(part, bytearray()).extend(str(piece).encode())
 
     @property
     def held_bytes(self) -> int:
-        return len(self.written_steps) + sum(map(len, (self.said or {}).values()))
+        return len(self.written_steps) + sum(map(len, (self.sent_text or {}).values()))
 
     def steps(self) -> list[list[int]]:
         steps = _decode_steps(b"[%b]" % bytes(self.written_steps).replace(b"][", b"],["))

@@ -11,12 +11,12 @@ from tokenyard_gateway.fleet.pod import Pod
 from tokenyard_gateway.protocol.streams.chunks import Chunk, Delta
 from tokenyard_gateway.protocol.streams.continuation import RawTokens
 from tokenyard_gateway.protocol.streams.reader import ClientStream, StreamReader
-from tokenyard_gateway.protocol.streams.replay import DERENDER_PATH, Replay
+from tokenyard_gateway.protocol.streams.replay import DERENDER_PATH, ParserReplay
 from tokenyard_gateway.protocol.streams.token_routes import Rendered
 from tokenyard_gateway.protocol.streams.transcript import Trace
 from tokenyard_gateway.proxy.attempt import AttemptFailedError
 from tokenyard_gateway.proxy.parsed_streams.pod_calls import call
-from tokenyard_gateway.proxy.parsed_streams.stop_watch import StopWatch
+from tokenyard_gateway.proxy.parsed_streams.stop_scanner import StopStringScanner
 
 _SLOW_CALL_S = 0.1
 Relay = Callable[[StreamReader], Awaitable[bytes]]
@@ -31,18 +31,18 @@ class Derendering:
         self, pod: Pod, rendered: Rendered, stream: ClientStream, trace: Trace, write: Write
     ) -> None:
         self._pod, self._stream, self._write = pod, stream, write
-        self._replay = Replay(rendered, trace)
-        self._news = asyncio.Event()
-        self._reader = RawTokens(stream, self._news.set)
-        self._watch = None if trace.said is None else StopWatch(pod, rendered, trace)
-        self._waiting = [] if self._watch else self._reader.steps
+        self._replay = ParserReplay(rendered, trace)
+        self._progress = asyncio.Event()
+        self._reader = RawTokens(stream, self._progress.set)
+        self._scanner = None if trace.sent_text is None else StopStringScanner(pod, rendered, trace)
+        self._waiting = [] if self._scanner else self._reader.steps
         self._written_tokens = stream.tokens
-        self._parsed_tokens = 0 if self._watch else stream.tokens
+        self._parsed_tokens = 0 if self._scanner else stream.tokens
         self._clock = asyncio.get_running_loop().time
 
     async def run(self, relay: Relay) -> bytes:
         generating = asyncio.ensure_future(relay(self._reader))
-        generating.add_done_callback(lambda _: self._news.set())
+        generating.add_done_callback(lambda _: self._progress.set())
         try:
             return await self._follow(generating)
         except (ValueError, RecursionError):
@@ -52,23 +52,23 @@ class Derendering:
             await asyncio.gather(generating, return_exceptions=True)
 
     async def _follow(self, generating: asyncio.Future[bytes]) -> bytes:
-        steps, waiting, watch = self._reader.steps, self._waiting, self._watch
+        steps, waiting, scanner = self._reader.steps, self._waiting, self._scanner
         if warm_up := self._replay.warm_up():
             self._replay.warmed_up(await self._call(warm_up))
         while True:
             while not (steps or waiting or generating.done()):
-                self._news.clear()
-                await self._news.wait()
+                self._progress.clear()
+                await self._progress.wait()
             if generating.done():
                 generating.result()
                 if not (steps or waiting):
                     raise AttemptFailedError(Fault.LOST, "the stream ended early")
-            if watch and not waiting:
+            if scanner and not waiting:
                 arrived, steps[:] = steps[:], []
-                waiting += await watch.check(arrived)
-                if watch.has_stopped:
+                waiting += await scanner.check(arrived)
+                if scanner.has_stopped:
                     generating.cancel()
-                    return await self._end_at_stop(watch.ids)
+                    return await self._end_at_stop(scanner.ids)
             if waiting and (chunk := await self._parse_next()).choices[0].finish_reason:
                 await generating
                 return self._finish(chunk)

@@ -109,7 +109,7 @@ async def continue_tokens(
             if not await attempt.send(rest):
                 raise refusal((await attempt.read_whole()).status)
             del rest
-        elif trace.said is None:
+        elif trace.sent_text is None:
             return stream.finish("length", None)
     resume.hold_memory(request, len(rendered.settings.token_ids))
     derendering = Derendering(attempt.pod, rendered, stream, trace, write)

@@ -1,4 +1,4 @@
-"""All of one gateway's quotas, and its side of the talk with other gateways. It does no I/O.
+"""All of one gateway's quotas, and its side of the exchange with other gateways. It does no I/O.
 
 A gateway is in one of three states:
 
@@ -26,7 +26,7 @@ CHANNEL = "tokenyard:quotas:1"
 """The number changes with the format, so that two releases never misread each other."""
 
 _ROUTINE_S = 0.2
-_KNOCK_S = 0.09
+_PROBE_S = 0.09
 _ECHO_OVERDUE_S = 1.0
 _PEER_GONE_S = 3.0
 _FIRST_LISTEN_S = 0.2
@@ -34,7 +34,7 @@ _REJOIN_S = 1.0
 """The others take up to this long to find that Redis is back."""
 _SPARE_WAIT_S = 5.0
 """A last resort: by then a gateway that cannot give up its spare has been taken for gone."""
-_NEWS_WAIT_S = 0.05
+_RELEASE_WAIT_S = 0.05
 """A client can be back before word has come that its last request, elsewhere, has ended."""
 _GUESS_WAIT_S = 10.0
 """How long a request waits for a new tenant's first answers to show that it fits."""
@@ -71,7 +71,7 @@ class Waiter:
     on_outcome: Callable[[QuotaDecision], None]
     guess: Callable[[], int] | None = None
     """Gives `tokens` anew, if they are a guess."""
-    is_patient_until: float = -inf
+    waits_for_guess_until: float = -inf
 
 
 class QuotaBook:
@@ -112,8 +112,8 @@ class QuotaBook:
     ) -> Reservation | None:
         """Raises the refusal. None means that the request must `wait`."""
         quota.expire(now)
-        has_seat = is_guess and len(self._waiters.get(quota, ())) < _MAX_GUESS_WAITERS
-        if has_seat and _may_come_to_fit(quota, tokens):
+        may_wait = is_guess and len(self._waiters.get(quota, ())) < _MAX_GUESS_WAITERS
+        if may_wait and _may_come_to_fit(quota, tokens):
             return None
         outcome = self._decide(quota, tokens, 0.0, now)
         if isinstance(outcome, GatewayError):
@@ -122,7 +122,7 @@ class QuotaBook:
 
     def wait(self, waiter: Waiter) -> None:
         if waiter.guess:
-            waiter.is_patient_until = waiter.since + _GUESS_WAIT_S
+            waiter.waits_for_guess_until = waiter.since + _GUESS_WAIT_S
         self._waiters.setdefault(waiter.quota, deque()).append(waiter)
         if self._shared and waiter.quota.fits(waiter.tokens):
             self._tell_at_once(waiter.quota)
@@ -156,7 +156,7 @@ class QuotaBook:
         elif not quota.fits(tokens):
             spent, slots = quota.tokens, quota.slots
             may_free = spent.used > spent.own_used or slots.used > slots.own_used
-            if may_free and waited_s < _NEWS_WAIT_S:
+            if may_free and waited_s < _RELEASE_WAIT_S:
                 return None
             return quota.refusal(tokens, None, now)
         elif self._shared and not quota.has_spare(tokens) and waited_s < _SPARE_WAIT_S:
@@ -174,7 +174,7 @@ class QuotaBook:
             waiter.tokens = min(
                 waiter.guess() if waiter.guess else waiter.tokens, quota.tokens.limit
             )
-            if now < waiter.is_patient_until and _may_come_to_fit(quota, waiter.tokens):
+            if now < waiter.waits_for_guess_until and _may_come_to_fit(quota, waiter.tokens):
                 waiter.since = now
                 staying.append(waiter)
                 continue
@@ -214,12 +214,12 @@ class QuotaBook:
         """The next message, if one is due."""
         may_ask = now >= self._may_ask_at and not self.is_cut_off
         due = (self.urgent and may_ask) or now - self._sent_at >= _ROUTINE_S
-        # Until one comes back they only knock, and any may be lost.
-        if is_knock := self._may_ask_at == inf:
-            due = now - self._sent_at >= _KNOCK_S
-        if not due or not (is_knock or self._under_way is None):
+        # Until one comes back they are only probes, and any may be lost.
+        if is_probe := self._may_ask_at == inf:
+            due = now - self._sent_at >= _PROBE_S
+        if not due or not (is_probe or self._under_way is None):
             return None
-        self._under_way, claims = [] if is_knock else list(self._changed), {}
+        self._under_way, claims = [] if is_probe else list(self._changed), {}
         self._unanswered_since = min(self._unanswered_since, now)
         for quota in self._under_way:
             quota.expire(now)
@@ -228,9 +228,9 @@ class QuotaBook:
             self._changed.clear()
         self._number, self._sent_at, self.urgent = self._number + 1, now, False
         raw = msgspec.Raw(_encode(claims))
-        wants_all, self._wants_all = self._wants_all and not is_knock, self._wants_all and is_knock
-        of_others = self._spent_by_others() if self._owes_all and not is_knock else {}
-        self._owes_all = self._owes_all and is_knock
+        wants_all, self._wants_all = self._wants_all and not is_probe, self._wants_all and is_probe
+        of_others = self._spent_by_others() if self._owes_all and not is_probe else {}
+        self._owes_all = self._owes_all and is_probe
         return _encode(_Message(self._id, self._number, now, wants_all, raw, of_others))
 
     def read(self, data: bytes, now: float) -> None:

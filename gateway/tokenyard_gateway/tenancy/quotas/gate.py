@@ -29,7 +29,7 @@ class QuotaGate:
         self._loop = asyncio.get_running_loop()
         # Gateways then agree on which second it is, and a step of the wall clock changes nothing.
         self._epoch = time.time() - self._loop.time()
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._log = RateLimitedLog(logging.getLogger(__name__))
 
     def now(self) -> float:
@@ -46,7 +46,7 @@ class QuotaGate:
             return granted
         decided: asyncio.Future[QuotaDecision] = self._loop.create_future()
         self.book.wait(Waiter(quota, tokens, self.now(), decided.set_result, guess))
-        self._stirred.set()
+        self._wakeup.set()
         try:
             outcome = await asyncio.shield(decided)
         except asyncio.CancelledError:
@@ -59,7 +59,7 @@ class QuotaGate:
     def settle(self, reservation: Reservation, tokens: int) -> None:
         self.book.settle(reservation, tokens, self.now())
         if self.book.urgent:
-            self._stirred.set()
+            self._wakeup.set()
 
     async def run(self) -> None:
         if not self._redis_url:
@@ -73,12 +73,12 @@ class QuotaGate:
             if self._find_peers:
                 tasks.create_task(self._count_others(self._find_peers))
             while True:
-                self._stirred.clear()
+                self._wakeup.clear()
                 self.book.tick(channel.connected, self.now())
                 if message := self.book.write(self.now()):
                     channel.send(message)
                 pause_s = _BUSY_TICK_S if self.book.has_waiters else _IDLE_TICK_S
-                await wait_at_most(self._stirred, pause_s)
+                await wait_at_most(self._wakeup, pause_s)
 
     async def _count_others(self, find_peers: FindPeers) -> None:
         """Otherwise one that starts while Redis is down would allow the whole of every limit."""
@@ -91,8 +91,8 @@ class QuotaGate:
             is_needed = self.book.is_cut_off
 
     async def _time_out_waiters(self) -> None:
-        while await self._stirred.wait():
-            self._stirred.clear()
+        while await self._wakeup.wait():
+            self._wakeup.clear()
             while self.book.has_waiters:
                 await asyncio.sleep(_IDLE_TICK_S)
                 self.book.tick(False, self.now())
@@ -106,4 +106,4 @@ class QuotaGate:
             self.book.read(data, self.now())
         except (ValueError, RecursionError) as error:
             self._log.warning("Ignoring what no gateway wrote to Redis: %.200r", str(error))
-        self._stirred.set()
+        self._wakeup.set()

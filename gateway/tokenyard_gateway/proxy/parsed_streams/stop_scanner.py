@@ -22,7 +22,7 @@ _decode_text = msgspec.json.Decoder(_Text).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class StopWatch:
+class StopStringScanner:
     """Passes on the steps of one attempt once they cannot be part of a stop string."""
 
     def __init__(self, pod: Pod, rendered: Rendered, trace: Trace) -> None:
