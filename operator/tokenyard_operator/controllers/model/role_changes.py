@@ -8,6 +8,7 @@ from tokenyard_autoscaler import Decision
 from tokenyard_core.durations import parse_duration_s
 from tokenyard_core.kube.resources import ENGINE_DEPLOYMENTS, Key, Object
 from tokenyard_core.offerings import Offering
+from tokenyard_core.specs import ModelSpec
 from tokenyard_operator.cluster import kinds
 from tokenyard_operator.cluster.pods import Pod
 from tokenyard_operator.cluster.writes import Removal
@@ -66,6 +67,22 @@ def remove(workload: Workload) -> list[Removal]:
     ]
 
 
+@dataclass(slots=True)
+class _Tally:
+    """How far one role's offerings have come, counted during one call to `converge`."""
+
+    up_to_date: int = 0
+    is_rolling: bool = False
+    is_waiting: bool = False
+    ready_by_pool: Counter[str] = field(default_factory=Counter)
+    missing_by_pool: Counter[str] = field(default_factory=Counter)
+
+    def has_enough(self, spec: ModelSpec) -> bool:
+        """Whether an autoscaled role runs its least number of new replicas."""
+        is_autoscaled = spec.scaling_policy != "fixed"
+        return is_autoscaled and self.up_to_date >= max(spec.scaling.min_replicas, 1)
+
+
 def converge(
     workload: Workload,
     runnable: RunnableRole[Object],
@@ -73,31 +90,56 @@ def converge(
     context: PlanContext,
     pace: imposed.Pace,
 ) -> RoleChanges:
-    spec = runnable.model.spec
     steps = PendingChanges(findings=list(_obstacles(runnable, decision)))
     decided = {runnable.offerings[name]: count for name, count in decision.replicas.items()}
     assignments = assign(workload, list(decided))
+    for each in assignments:
+        steps.marks |= _marks(each, decided[each.offering], decision.drain)
     must_wait = pace.behind or pace.download
     if must_wait and (sizes := imposed.resize_only(workload, assignments, decided)) is not None:
-        for each in assignments:
-            steps.marks |= _marks(each, decided[each.offering], decision.drain)
         unready = (
             diagnose(it, runnable.model, context.logs) for it in workload.pods if not it.is_ready
         )
         faults = [each for each in (*steps.findings, *unready) if each.reason.is_fault]
         finding = worst([*faults, pace.download or imposed.queued(pace)])
         return RoleChanges(finding, decided, shrink=sizes, marks=steps.marks, is_waiting=True)
+
     last = imposed.last_to_serve(assignments, runnable) if pace.is_imposed else None
-    is_waiting = False
-    up_to_date = 0
-    is_rolling = False
-    ready_in: Counter[str] = Counter()
-    missing_in: Counter[str] = Counter()
+    tally = _run_offerings(steps, workload, runnable, decision, context, assignments, last)
+    finding = _finding(steps, runnable, decision, context, tally)
+    formers = unassigned(workload, assignments)
+    _retire_formers(steps, formers, runnable, decision, context, tally)
+    is_needed = pace.is_imposed and not (last or tally.up_to_date)
+    if is_needed and (held := _keep_last_replica(steps, formers, decision, finding)):
+        finding, tally.is_waiting = held, not decided
+    elif runnable.model.spec.may_sleep and decision.is_idle and not workload.is_prefill:
+        finding = failed_start(workload.model) or finding
+    return RoleChanges(
+        finding,
+        decided,
+        steps.apply,
+        steps.delete,
+        steps.shrink,
+        steps.marks,
+        is_settled=tally.up_to_date == len(workload.pods) == sum(decision.replicas.values()),
+        is_waiting=tally.is_waiting and len(assignments) <= 1,
+    )
+
+
+def _run_offerings(
+    steps: PendingChanges,
+    workload: Workload,
+    runnable: RunnableRole[Object],
+    decision: Decision,
+    context: PlanContext,
+    assignments: Sequence[Assignment],
+    last: Assignment | None,
+) -> _Tally:
+    tally, spec = _Tally(), runnable.model.spec
     for each in assignments:
-        offering, replicas = each.offering, decided[each.offering]
-        revision = runnable.revisions[offering.name]
+        offering = each.offering
+        replicas, revision = decision.replicas[offering.name], runnable.revisions[offering.name]
         rolls = rollout.is_rolling(each.pods, revision)
-        is_rolling |= rolls
         wanted = multi_node.DesiredGroups(
             replicas=replicas,
             revision=revision,
@@ -107,39 +149,57 @@ def converge(
             first_to_go=decision.drain,
         )
         ready = sum(pod.is_ready and pod.revision == revision for pod in each.pods)
-        up_to_date += min(ready, replicas)
-        ready_in[offering.pool] += ready
-        missing_in[offering.pool] += max(replicas - ready, 0)
-        steps.marks |= _marks(each, replicas, decision.drain)
+        tally.is_rolling |= rolls
+        tally.up_to_date += min(ready, replicas)
+        tally.ready_by_pool[offering.pool] += ready
+        tally.missing_by_pool[offering.pool] += max(replicas - ready, 0)
         if each is last and replicas == 1:
-            is_waiting = not run_last(steps, workload, runnable, each, wanted, context)
+            tally.is_waiting = not run_last(steps, workload, runnable, each, wanted, context)
         else:
             run(steps, workload, runnable, each, wanted, context)
+    return tally
 
-    wanted_replicas = sum(decision.replicas.values())
-    is_complete = up_to_date == wanted_replicas
+
+def _finding(
+    steps: PendingChanges,
+    runnable: RunnableRole[Object],
+    decision: Decision,
+    context: PlanContext,
+    tally: _Tally,
+) -> Diagnosis:
+    spec, wanted = runnable.model.spec, sum(decision.replicas.values())
     findings = [*steps.findings, *(_why_unready(it, runnable, context) for it in steps.starting)]
-    finding = worst(findings) if findings else progress(spec, wanted_replicas, is_complete)
-    is_autoscaled = spec.scaling_policy != "fixed"
-    has_enough = is_autoscaled and up_to_date >= max(spec.scaling.min_replicas, 1)
-    if has_enough and not is_rolling and finding.reason.comes_with_growth:
-        message = f"{up_to_date} of {wanted_replicas} replicas are ready. {finding.message}"
-        finding = replace(finding, reason=ReadyReason.SCALING, message=message)
+    finding = worst(findings) if findings else progress(spec, wanted, tally.up_to_date == wanted)
+    if tally.has_enough(spec) and not tally.is_rolling and finding.reason.comes_with_growth:
+        message = f"{tally.up_to_date} of {wanted} replicas are ready. {finding.message}"
+        return replace(finding, reason=ReadyReason.SCALING, message=message)
+    return finding
 
-    formers = unassigned(workload, assignments)
+
+def _retire_formers(
+    steps: PendingChanges,
+    formers: Mapping[str, Workload],
+    runnable: RunnableRole[Object],
+    decision: Decision,
+    context: PlanContext,
+    tally: _Tally,
+) -> None:
+    """`formers` is what still runs, by pool, of offerings that are no longer wanted."""
+    is_complete = tally.up_to_date == sum(decision.replicas.values())
     for pool, former in formers.items():
         # The autoscaler keeps an offering that it could buy for as long as that is needed.
-        given_up = has_enough and all(
+        given_up = tally.has_enough(runnable.model.spec) and all(
             runnable.counted_as(pool, each.offering)
             in runnable.offerings.keys() - decision.replicas
             for each in former.deployed
         )
         if is_complete or given_up or pool in decision.contention.vacates:
             steps.delete += remove(former)
-        elif pool in ready_in:
-            starting = [pod for pod in steps.starting if pod.pool == pool]
+        elif pool in tally.ready_by_pool:
             new = topology_change.Successors(
-                missing=missing_in[pool], ready=ready_in[pool], starting=starting
+                missing=tally.missing_by_pool[pool],
+                ready=tally.ready_by_pool[pool],
+                starting=[pod for pod in steps.starting if pod.pool == pool],
             )
             _retire(steps, former, new, context.now)
         else:
@@ -148,33 +208,26 @@ def converge(
                 for removal, pods in controllers(former)
                 if not _still_serves(pool, pods, steps.starting, context)
             ]
-    is_needed = pace.is_imposed and not (last or up_to_date) and (decided or decision.shortfall)
+
+
+def _keep_last_replica(
+    steps: PendingChanges, formers: Mapping[str, Workload], decision: Decision, finding: Diagnosis
+) -> Diagnosis | None:
+    """Takes back the removal that would leave nothing serving, and says why. None if none would."""
+    if not (decision.replicas or decision.shortfall):
+        return None
     is_out_of_power = decision.explanation.limit == "powerBudget" and decision.contention.yields_to
     lost = formers if is_out_of_power else decision.contention.vacates
     may_stay = [it for pool, it in formers.items() if pool not in lost]
-    if is_needed and (spared := imposed.spare_last(may_stay, steps.delete)):
-        removal, pod, sizes = spared
-        steps.delete.remove(removal)
-        steps.shrink |= sizes
-        is_waiting = not decided
-        if decided:
-            finding = imposed.blocked(pod, finding.message)
-        else:
-            message = f"{decision.shortfall} Until then, its last replica keeps serving."
-            finding = Diagnosis(ReadyReason.GPU_LIMIT, message)
-    elif spec.may_sleep and decision.is_idle and not workload.is_prefill:
-        finding = failed_start(workload.model) or finding
-    is_settled = is_complete and len(workload.pods) == wanted_replicas
-    return RoleChanges(
-        finding,
-        decided,
-        steps.apply,
-        steps.delete,
-        steps.shrink,
-        steps.marks,
-        is_settled=is_settled,
-        is_waiting=is_waiting and len(assignments) <= 1,
-    )
+    if not (spared := imposed.spare_last(may_stay, steps.delete)):
+        return None
+    removal, pod, sizes = spared
+    steps.delete.remove(removal)
+    steps.shrink |= sizes
+    if decision.replicas:
+        return imposed.blocked(pod, finding.message)
+    message = f"{decision.shortfall} Until then, its last replica keeps serving."
+    return Diagnosis(ReadyReason.GPU_LIMIT, message)
 
 
 def _obstacles(runnable: RunnableRole[Object], decision: Decision) -> Iterator[Diagnosis]:
