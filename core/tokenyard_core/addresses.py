@@ -1,4 +1,7 @@
-"""Hosts in URLs."""
+"""Hosts in URLs.
+
+This module is copied into engines' images, so it imports only the standard library.
+"""
 
 
 def url_host(host: str) -> str:

@@ -1,4 +1,7 @@
-"""A pause that an event may cut short."""
+"""A pause that an event may cut short.
+
+This module is copied into engines' images, so it imports only the standard library.
+"""
 
 import asyncio
 import contextlib

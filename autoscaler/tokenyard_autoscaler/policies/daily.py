@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from math import inf
 
-DAY_S, SLOT_S = 86_400, 600
+from tokenyard_core.durations import DAY_S
+
+SLOT_S = 600
 _SLOTS = DAY_S // SLOT_S
 _TODAY = 0.5
 """The weight of the latest day."""

@@ -27,7 +27,7 @@ from tokenyard_operator.controllers.gpu_health.decisions import (
     decide,
     explain,
 )
-from tokenyard_runtime.gpu.injection import DRILL, PretendGpu, afflict
+from tokenyard_runtime.gpu.injection import DRILL, FakeGpu, inject_fault
 from tokenyard_runtime.gpu.open_findings import OpenFindings, advance
 from tokenyard_runtime.gpu.watcher import LOOK_EVERY_S, GpuWatcher
 
@@ -124,15 +124,15 @@ class LocalDrills:
         _write(writer, RESTORED)  # The gateway shows all that there is to see.
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as repair:
             repair.callback(self._supervisor.gpu_faults.pop, request.replica, None)
-            gpu = PretendGpu(Path(folder))
+            gpu = FakeGpu(Path(folder))
             async with asyncio.TaskGroup() as tasks:
                 watching = tasks.create_task(self._watch(gpu, request.replica))
-                await afflict(
+                await inject_fault(
                     request.fault, request.limit_s, process.send_signal, gpu, request.replica
                 )
                 watching.cancel()
 
-    async def _watch(self, gpu: PretendGpu, name: str) -> None:
+    async def _watch(self, gpu: FakeGpu, name: str) -> None:
         watcher = GpuWatcher({DRILL: gpu.follower}, {DRILL: gpu.gauges}, [gpu.checkpoint])
         ledger, supervisor = OpenFindings(), self._supervisor
         with contextlib.closing(watcher):

@@ -10,7 +10,7 @@ from typing import IO, Any
 from tokenyard_core.facts import gguf
 from tokenyard_core.facts.model_facts import ModelFacts, facts_from
 from tokenyard_core.facts.model_files import ModelFiles, small_files
-from tokenyard_core.sources import Source, archives, parse_source
+from tokenyard_core.sources import Source, archives
 from tokenyard_core.sources.commits import commit_of
 from tokenyard_core.sources.errors import FetchError, Reason, from_os_error
 from tokenyard_core.sources.files import BLOCK_BYTES, SourceFile
@@ -19,6 +19,7 @@ from tokenyard_core.sources.listing import (
     is_archive,
     list_source,
     list_without_network,
+    parsed_source,
 )
 from tokenyard_core.sources.selection import Want, select
 
@@ -45,10 +46,7 @@ def read_files(
     variables: Mapping[str, str] | None = None,
     volumes: Path | None = None,
 ) -> ModelFiles:
-    try:
-        parsed = parse_source(source)
-    except ValueError as error:
-        raise FetchError(Reason.INVALID, str(error)) from None
+    parsed = parsed_source(source)
     try:
         listed, named = _list(parsed, variables, volumes)
         chosen = chosen_files(listed, named, want)

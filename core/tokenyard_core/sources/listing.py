@@ -3,10 +3,26 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenyard_core.sources import HubSource, PathSource, Source, VolumeSource, archives, local
+from tokenyard_core.sources import (
+    HubSource,
+    PathSource,
+    Source,
+    VolumeSource,
+    archives,
+    local,
+    parse_source,
+)
 from tokenyard_core.sources.errors import FetchError, Reason
 from tokenyard_core.sources.files import SourceFile, require_inside
 from tokenyard_core.sources.selection import Want, select
+
+
+def parsed_source(text: str) -> Source:
+    """As `parse_source`, but it raises `FetchError`."""
+    try:
+        return parse_source(text)
+    except ValueError as error:
+        raise FetchError(Reason.INVALID, str(error)) from None
 
 
 def list_source(

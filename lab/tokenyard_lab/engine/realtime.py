@@ -1,7 +1,7 @@
 """Runs the scheduler against the wall clock.
 
 The scheduler is told the time, and never waits for anything. A timer that fires late delays what
-was due, but not what comes after it, so a busy machine adds jitter and no drift.
+was due, but not what comes after it, so late timers add jitter and no drift.
 """
 
 import asyncio

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import msgspec
-
+from tokenyard_gateway.protocol.streams.sse import DONE, data_event
 from tokenyard_lab.engine import fake_model
 from tokenyard_lab.engine.answers.parser import Delta, Parser
 from tokenyard_lab.engine.bodies import Chat, Generation, StreamOptions, Tool, ToolChoice
@@ -16,7 +15,6 @@ from tokenyard_lab.engine.realtime import Watch
 from tokenyard_lab.engine.scheduler import Job
 
 FINGERPRINT = "tokenyard-simulated"
-DONE = b"data: [DONE]\n\n"
 
 Json = dict[str, Any]
 
@@ -100,7 +98,7 @@ class _ChoicesWriter(ReplyWriter):
 
     def last_events(self) -> bytes:
         usage = {**self._head, "choices": [], **self._totals()}
-        return (sse(usage) if self._options.include_usage else b"") + DONE
+        return (data_event(usage) if self._options.include_usage else b"") + DONE
 
     def _choice(self, choice: PendingChoice, stop: int, own: Json) -> Json:
         entry = {"index": choice.index, **own, "logprobs": None, "finish_reason": None}
@@ -117,7 +115,7 @@ class _ChoicesWriter(ReplyWriter):
                 chunk["usage"] = token_usage(choice.job.prompt_tokens, stop)
         elif stop == choice.job.output_tokens:
             chunk["system_fingerprint"] = FINGERPRINT
-        return sse(chunk)
+        return data_event(chunk)
 
     def _totals(self) -> Json:
         prompts = [choice.job for choice in self.choices[:: self._choices_per_prompt]]
@@ -231,11 +229,3 @@ def token_usage(prompt_tokens: int, completion_tokens: int) -> Json:
         "total_tokens": prompt_tokens + completion_tokens,
         "completion_tokens": completion_tokens,
     }
-
-
-def sse(chunk: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(chunk) + b"\n\n"
-
-
-def named_event(kind: str, **fields: object) -> bytes:
-    return f"event: {kind}\n".encode() + sse({"type": kind, **fields})

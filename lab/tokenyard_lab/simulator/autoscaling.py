@@ -23,7 +23,7 @@ from tokenyard_autoscaler import (
     step,
 )
 from tokenyard_autoscaler.observed import Standing, label
-from tokenyard_autoscaler.policies.daily import DAY_S
+from tokenyard_core.durations import DAY_S
 from tokenyard_core.wire.demand import BackendLoad, Meter, ModelDemand, PoolSpeed, prompt_class
 from tokenyard_lab.engine import Scheduler
 from tokenyard_lab.report import SLO, Outcome

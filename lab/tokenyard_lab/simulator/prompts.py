@@ -2,21 +2,20 @@
 
 from functools import lru_cache
 
+from tokenyard_core.wire.demand.sizes import BYTES_PER_TOKEN
 from tokenyard_gateway.routing.state.block_hashes import BLOCK_OFFSETS, whole_blocks
 from tokenyard_gateway.routing.types import RoutingRequest
 from tokenyard_lab.traces import TraceRequest
 
-_BYTES_PER_TOKEN = 4
-
 
 @lru_cache
 def _trace_block_at_each_end(block_tokens: int) -> list[int]:
-    return [(end - 1) // (block_tokens * _BYTES_PER_TOKEN) for end in BLOCK_OFFSETS[1:]]
+    return [(end - 1) // (block_tokens * BYTES_PER_TOKEN) for end in BLOCK_OFFSETS[1:]]
 
 
 def as_seen_by_gateway(request: TraceRequest, block_tokens: int) -> RoutingRequest:
     """It carries no token count and no output limit, which would give the answer's length away."""
-    prompt_bytes = request.prompt_tokens * _BYTES_PER_TOKEN
+    prompt_bytes = request.prompt_tokens * BYTES_PER_TOKEN
     ids, known = request.hash_ids, len(request.hash_ids)
     ends = _trace_block_at_each_end(block_tokens)[: whole_blocks(prompt_bytes)]
     # Text past the blocks that the trace names is unique to its request.

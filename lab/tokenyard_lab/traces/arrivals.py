@@ -12,12 +12,13 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+from tokenyard_core.durations import DAY_S
 from tokenyard_lab.traces.files import read_file
 from tokenyard_lab.traces.rate_files import RateStep, read_rates
 from tokenyard_lab.traces.trace import Trace, TraceError, check_rate
 
 MAX_ARRIVALS = 2_000_000
-MAX_DURATION_S = 7 * 86_400
+MAX_DURATION_S = 7 * DAY_S
 
 _HOUR_S = 3600.0
 _OFFICE_HOURS = (0.5, 0.9, 1.0, 0.9, 0.6, 0.8, 1.0, 0.9, 0.6, 0.2, *[0.0] * 14)

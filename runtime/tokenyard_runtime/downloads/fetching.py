@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from tokenyard_core.sources import HubSource, Source, archives, parse_source
+from tokenyard_core.sources import HubSource, Source, archives
 from tokenyard_core.sources.commits import at_commit, commit_of, is_commit, is_hub_commit
 from tokenyard_core.sources.errors import FetchError, NoSuchRevisionError, Reason, from_os_error
 from tokenyard_core.sources.files import SourceFile
@@ -19,6 +19,7 @@ from tokenyard_core.sources.listing import (
     is_archive,
     list_source,
     list_without_network,
+    parsed_source,
 )
 from tokenyard_core.sources.selection import Want
 from tokenyard_runtime.downloads.cache import Cache, Entry
@@ -63,10 +64,7 @@ def fetch(
     With a `commit`, it gives that state of the source or none, and asks `peer` first.
     What was fetched under one `revision` never stands in for another when the source is silent.
     """
-    try:
-        parsed = parse_source(source)
-    except ValueError as error:
-        raise FetchError(Reason.INVALID, str(error)) from None
+    parsed = parsed_source(source)
     if commit is not None and not is_commit(commit):
         raise FetchError(Reason.INVALID, f"{commit!r} is not a whole commit")
     source_key = _digest([source, want.value, revision])

@@ -1,10 +1,10 @@
 """Serves one entry of the cache to `peers`, for as long as the process lives."""
 
-import msgspec
 from aiohttp import web
 
 from tokenyard_runtime.downloads.cache import Entry
 from tokenyard_runtime.downloads.peers import KeeperService, Listing
+from tokenyard_runtime.keyed_api import json_reply
 
 
 def serve(entry: Entry, name: str, own: KeeperService) -> None:
@@ -14,7 +14,7 @@ def serve(entry: Entry, name: str, own: KeeperService) -> None:
     listing = Listing(entry.folder.name, own.sign(name, entry.folder.name), files)
 
     async def send_listing(_: web.Request) -> web.Response:
-        return web.Response(body=msgspec.json.encode(listing), content_type="application/json")
+        return json_reply(listing)
 
     async def send_file(request: web.Request) -> web.FileResponse:
         if (number := int(request.match_info["number"])) >= len(paths):

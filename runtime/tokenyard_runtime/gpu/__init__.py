@@ -1,8 +1,9 @@
 """GPU health on one node.
 
-    kernel_log, dcgm, nvml -> signals -> watcher -> ledger -> agent -> the Node
-                                  |                    ^
-                                  +----- catalogue ----+----> diagnosis
+    kernel_log, dcgm, nvml -> signals -> watcher -> open_findings -> agent -> the Node
+                                  |                       ^
+                                  +---- xid_catalogue ----+----> diagnosis
 
-The parsers, `catalogue` and `ledger` do no I/O. `injection` makes the faults of a drill.
+The parsers, `xid_catalogue` and `open_findings` do no I/O.
+`injection` makes the faults of a drill.
 """

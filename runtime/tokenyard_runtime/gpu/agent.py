@@ -20,7 +20,7 @@ from tokenyard_core.kube.mirror import Mirror
 from tokenyard_core.kube.resources import NODES, Object
 from tokenyard_core.waiting import wait_at_most
 from tokenyard_runtime.gpu.dcgm import read_dcgm
-from tokenyard_runtime.gpu.injection import DRILL, PretendGpu
+from tokenyard_runtime.gpu.injection import DRILL, FakeGpu
 from tokenyard_runtime.gpu.log_tail import Follower, follow
 from tokenyard_runtime.gpu.node_drills import NodeDrills
 from tokenyard_runtime.gpu.node_status import OwnNode, changes, condition_for
@@ -90,7 +90,7 @@ class _Agent:
                 raise ConfigurationError(f"There is no Node {name}. Give this one's with --node.")
             if self._settings.drills:
                 folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-                self._drills = NodeDrills(self._client, self._settings.node, PretendGpu(folder))
+                self._drills = NodeDrills(self._client, self._settings.node, FakeGpu(folder))
                 cleanup.push_async_callback(self._drills.stop)
             watcher = cleanup.enter_context(contextlib.closing(self._watcher(node.ledger)))
             log.info("Watching the GPUs of %s", self._settings.node)

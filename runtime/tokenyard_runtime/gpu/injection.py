@@ -27,7 +27,7 @@ SendSignal = Callable[[signal.Signals], None]
 """To all of one engine's processes."""
 
 
-class PretendGpu:
+class FakeGpu:
     """A kernel log, a DCGM page and a kubelet checkpoint, in a folder."""
 
     def __init__(self, folder: Path) -> None:
@@ -62,8 +62,8 @@ class PretendGpu:
             self.checkpoint.unlink(missing_ok=True)
 
 
-async def afflict(
-    fault: Fault, limit_s: float, send: SendSignal, gpu: PretendGpu, holder: str
+async def inject_fault(
+    fault: Fault, limit_s: float, send: SendSignal, gpu: FakeGpu, holder: str
 ) -> None:
     """Until cancelled, or for `limit_s`. Whatever it stopped, it lets run again."""
     if fault is Fault.ENGINE_CRASH:

@@ -14,7 +14,7 @@ import msgspec
 from tokenyard_core.kube.client import ApiError, Client
 from tokenyard_core.kube.resources import ENGINE_CONTAINER, ENGINE_PODS, MODEL_LABEL, Object
 from tokenyard_core.wire.drills import DrillReply, DrillRequest, Fault
-from tokenyard_runtime.gpu.injection import PretendGpu, afflict
+from tokenyard_runtime.gpu.injection import FakeGpu, inject_fault
 
 _PROC = Path("/proc")
 _MIN_CONTAINER_ID_CHARACTERS = 32
@@ -29,7 +29,7 @@ class _RefusedError(Exception):
 class NodeDrills:
     """The drill that runs on this node, if any. The agent owns it while drills are enabled."""
 
-    def __init__(self, client: Client, node: str, gpu: PretendGpu) -> None:
+    def __init__(self, client: Client, node: str, gpu: FakeGpu) -> None:
         self._client = client
         self._node = node
         self.gpu = gpu
@@ -86,7 +86,7 @@ class NodeDrills:
             raise _RefusedError("the agent has restarted, which ends a drill")
         if not pids and request.fault not in (Fault.XID, Fault.ECC):
             raise _RefusedError(f"the agent sees no process of {request.replica}'s engine")
-        fault = afflict(request.fault, request.limit_s, send, self.gpu, pod["metadata"]["uid"])
+        fault = inject_fault(request.fault, request.limit_s, send, self.gpu, pod["metadata"]["uid"])
         self._running = asyncio.create_task(fault)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
+from tokenyard_core.addresses import url_host
 from tokenyard_core.wire.host import HOST_PORT, KEY_VARIABLE
 from tokenyard_runtime.host.config_file import ConfigFile
 from tokenyard_runtime.host.server import application
@@ -30,7 +31,7 @@ async def _serve(options: argparse.Namespace) -> None:
     ) as http:
         supervisor = Supervisor(
             ConfigFile(options.config),
-            f"[{address}]" if ":" in address else address,
+            url_host(address),
             options.state,
             options.fetched,
             http,

@@ -8,7 +8,7 @@ from tokenyard_core.wire.host import LEASE_S, Claim, Claims
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class ClaimTotals:
     open: int = 0
     waiting: int = 0
     deadline: float | None = None
@@ -32,10 +32,10 @@ class ClaimBook:
         if before is None or before[0].sequence < claims.sequence:
             self._by_gateway[claims.gateway] = claims, now
 
-    def demand(self, endpoint: str, now: float) -> Demand:
+    def demand(self, endpoint: str, now: float) -> ClaimTotals:
         claims = list(self._claims_on(endpoint, now))
         deadlines = (at + it.deadline_in_s for it, at in claims if it.deadline_in_s is not None)
-        return Demand(
+        return ClaimTotals(
             open=sum(max(it.open, 0) for it, _ in claims),
             waiting=sum(max(it.waiting, 0) for it, _ in claims),
             deadline=min(deadlines, default=None),

@@ -17,7 +17,7 @@ from pathlib import Path
 import aiohttp
 
 from tokenyard_core.wire.host import SLEEP_PATH, WAKE_PATH, Endpoint, State
-from tokenyard_runtime.host.claims import Demand
+from tokenyard_runtime.host.claims import ClaimTotals
 from tokenyard_runtime.host.process import Process, StartError, start_engine
 
 _HOLDS_MEMORY = ("starting", "awake", "draining", "waking")
@@ -94,7 +94,7 @@ class Engine:
             self._is_let_go = False
             self._enter("draining")
 
-    def follow(self, demand: Demand, now: float) -> None:
+    def follow(self, demand: ClaimTotals, now: float) -> None:
         """Take each step that needs no memory from a neighbour."""
         self.used_at = now if demand.open else self.used_at
         self.waiting_since = min(self.waiting_since, now) if demand.waiting else inf

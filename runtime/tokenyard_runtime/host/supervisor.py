@@ -1,7 +1,6 @@
 """Keeps a host's engines as its configuration says, and as gateways' claims ask."""
 
 import asyncio
-import contextlib
 import shutil
 import time
 from math import inf
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import aiohttp
 
+from tokenyard_core.waiting import wait_at_most
 from tokenyard_core.wire.host import MAX_WAIT_S, Claims, EndpointState, HostConfig, HostState
 from tokenyard_core.wire.host_turns import Guest, ready_in_s, turns
 from tokenyard_runtime.host.claims import ClaimBook
@@ -48,7 +48,7 @@ class Supervisor:
                 self._configure(config)
             self._follow_downloads()
             self._act()
-            await self._next_change(_TICK_S)
+            await wait_at_most(self._changed, _TICK_S)
 
     def shut_down(self) -> None:
         self._is_shutting_down = True
@@ -58,7 +58,7 @@ class Supervisor:
         self._claims.record(claims, time.monotonic())
         self._act()
         if claims.seen == self._version:
-            await self._next_change(MAX_WAIT_S)
+            await wait_at_most(self._changed, MAX_WAIT_S)
 
     def state(self, *, with_logs: bool = False) -> HostState:
         now = time.monotonic()
@@ -155,11 +155,6 @@ class Supervisor:
         self._version += 1
         self._changed.set()
         self._changed = asyncio.Event()
-
-    async def _next_change(self, limit_s: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(limit_s):
-                await self._changed.wait()
 
 
 def _ready_in_s(engine: Engine, guests: dict[str, Guest], now: float) -> float:

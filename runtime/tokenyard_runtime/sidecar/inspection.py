@@ -30,7 +30,7 @@ class RefusedError(Exception):
         """The network or the disk is at fault, and not the adapter."""
 
 
-class Passed(NamedTuple):
+class CheckedAdapter(NamedTuple):
     folder: Path
     commit: str | None
 
@@ -52,7 +52,7 @@ class Inspector:
         self._base_folder, self._base_repository = base_folder, base_repository
         self._needs_weights = needs_weights
 
-    def obtain(self, ref: AdapterRef, passed: Passed | None) -> Entry:
+    def obtain(self, ref: AdapterRef, passed: CheckedAdapter | None) -> Entry:
         """`passed` is where this version was when it last passed, which saves asking its source."""
         try:
             is_same = passed is not None and ref.commit in (None, passed.commit)

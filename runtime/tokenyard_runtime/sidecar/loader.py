@@ -11,7 +11,7 @@ from time import monotonic
 from tokenyard_core.wire.sidecar import AdapterRef, SidecarState, Warm
 from tokenyard_runtime.downloads import Entry
 from tokenyard_runtime.sidecar.engine import EngineUnreachableError
-from tokenyard_runtime.sidecar.inspection import Inspector, Passed, RefusedError
+from tokenyard_runtime.sidecar.inspection import CheckedAdapter, Inspector, RefusedError
 from tokenyard_runtime.sidecar.loaded_adapters import LoadedAdapters, NoSlotError
 
 RECONCILE_S = 1.0
@@ -40,7 +40,7 @@ class Loader:
         self._loads: dict[str, asyncio.Task[Exception | None]] = {}
         self._checks: set[str] = set()
         self._callers: Counter[str] = Counter()
-        self._passed: dict[str, Passed] = {}
+        self._passed: dict[str, CheckedAdapter] = {}
         self._failures: dict[str, _Failure] = {}
         self._outage: str | None = None
 
@@ -166,7 +166,7 @@ class Loader:
                 error = RefusedError(f"it cannot be read ({type(error).__name__})")
             self._note_failure(name, error, by_engine=False)
             raise error from None
-        self._passed[name] = Passed(entry.folder, entry.commit)
+        self._passed[name] = CheckedAdapter(entry.folder, entry.commit)
         if len(self._passed) > _MAX_REMEMBERED:
             del self._passed[next(iter(self._passed))]
         return entry

@@ -2,23 +2,20 @@
 
 import asyncio
 import contextlib
-import hmac
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import aiohttp
-import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
 
 from tokenyard_core.engines import Engine
 from tokenyard_core.sources import HubSource, PathSource, Source, VolumeSource
 from tokenyard_core.wire.sidecar import HOLD_PATH, LOAD_PATH, WARM_PATH, AdapterRef, Hold, Warm
 from tokenyard_runtime.downloads import Cache, Entry
+from tokenyard_runtime.keyed_api import json_reply, keyed_application, read_body
 from tokenyard_runtime.sidecar.engine import EngineApi, EngineUnreachableError
 from tokenyard_runtime.sidecar.inspection import Inspector, RefusedError
 from tokenyard_runtime.sidecar.loaded_adapters import LoadedAdapters, NoSlotError
@@ -29,8 +26,6 @@ _MAX_BODY_BYTES = 16 * 2**20
 _FETCHES_AT_ONCE = 8
 _RESTART_S = 60.0
 _WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
-
-Body = TypeVar("Body")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,8 +49,7 @@ class SidecarSettings:
 async def serve(settings: SidecarSettings, on_listening: Callable[[int], None]) -> None:
     """Serve until cancelled."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_FETCHES_AT_ONCE))
-    app = web.Application(middlewares=[_guard(settings.key)], client_max_size=_MAX_BODY_BYTES)
-    app.router.add_get(HEALTH_PATH, _health)
+    app = keyed_application(settings.key, HEALTH_PATH, _MAX_BODY_BYTES)
     async with contextlib.AsyncExitStack() as stack:
         cache, compiled = settings.cache, settings.compile_cache
         weights = cache.hold(settings.hold) if settings.hold else None
@@ -113,11 +107,10 @@ def _base_folder(settings: SidecarSettings) -> Path | None:
 
 def _routes(loader: Loader) -> list[web.RouteDef]:
     def reply(about: Iterable[str] | None, status: int = 200) -> web.Response:
-        body = msgspec.json.encode(loader.state(about))
-        return web.Response(body=body, status=status, content_type="application/json")
+        return json_reply(loader.state(about), status)
 
     async def load(request: web.Request) -> web.Response:
-        ref = await _read(request, AdapterRef)
+        ref = await read_body(request, AdapterRef)
         _require_names([ref])
         try:
             await loader.load(ref)
@@ -130,39 +123,17 @@ def _routes(loader: Loader) -> list[web.RouteDef]:
         return reply(())
 
     async def hold(request: web.Request) -> web.Response:
-        names = (await _read(request, Hold)).engine_names
+        names = (await read_body(request, Hold)).engine_names
         loader.hold(names)
         return reply(names)
 
     async def warm(request: web.Request) -> web.Response:
-        wanted = await _read(request, Warm)
+        wanted = await read_body(request, Warm)
         _require_names([*wanted.keep, *wanted.check])
         await loader.set_warm(wanted)
         return reply(None)
 
     return [web.post(LOAD_PATH, load), web.post(HOLD_PATH, hold), web.put(WARM_PATH, warm)]
-
-
-async def _health(_: web.Request) -> web.Response:
-    return web.Response(text="ok\n")
-
-
-def _guard(key: str) -> Middleware:
-    @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.path == HEALTH_PATH or hmac.compare_digest(given, f"Bearer {key}".encode()):
-            return await handler(request)
-        raise web.HTTPUnauthorized(text="give the engine's key as a bearer token\n")
-
-    return guard
-
-
-async def _read(request: web.Request, kind: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(await request.read(), type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise web.HTTPBadRequest(text=f"not a valid {kind.__name__}: {error}\n") from None
 
 
 def _require_names(refs: Iterable[AdapterRef]) -> None:

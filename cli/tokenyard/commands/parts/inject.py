@@ -17,9 +17,10 @@ def inject(
     import shutil
 
     import tokenyard_kvcache
+    from tokenyard_core import addresses, waiting
     from tokenyard_core.wire import host as host_wire
     from tokenyard_core.wire import host_turns
-    from tokenyard_runtime import group, guard, host
+    from tokenyard_runtime import group, guard, host, keyed_api
 
     packages = {
         tokenyard_kvcache.__name__: Path(tokenyard_kvcache.__file__).parent,
@@ -34,11 +35,11 @@ def inject(
         shutil.copyfile(group.__file__, folder / "group.py")
         # `python3 FOLDER/host` runs the supervisor, and shows these packages to nothing else.
         shutil.copyfile(Path(host.__file__).with_name("__main__.py"), folder / "host/__main__.py")
-        (folder / "host/tokenyard_core/wire").mkdir(parents=True, exist_ok=True)
-        for package_name in ("tokenyard_core", "tokenyard_core/wire", "tokenyard_runtime"):
-            (folder / "host" / package_name / "__init__.py").touch()
-        for file in map(Path, (host_wire.__file__, host_turns.__file__)):
-            shutil.copyfile(file, folder / "host/tokenyard_core/wire" / file.name)
+        for shared in (addresses, waiting, host_wire, host_turns, keyed_api):
+            copy = folder / "host" / f"{shared.__name__.replace('.', '/')}.py"
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            (copy.parent / "__init__.py").touch()
+            shutil.copyfile(str(shared.__file__), copy)
     except OSError as error:
         typer.echo(f"error: cannot write to {folder}: {error.strerror or error}", err=True)
         raise typer.Exit(1) from error

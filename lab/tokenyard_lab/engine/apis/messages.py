@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tokenyard_gateway.protocol.streams.sse import typed_event
 from tokenyard_lab.engine import bodies
 from tokenyard_lab.engine.answers.parser import Delta, opens_part
 from tokenyard_lab.engine.bodies import RequestError
-from tokenyard_lab.engine.replies import Json, PendingChoice, ReplyWriter, named_event, parser_for
+from tokenyard_lab.engine.replies import Json, PendingChoice, ReplyWriter, parser_for
 
 _BILLING_LINE = "x-anthropic-billing-header"
 _DELTAS = {
@@ -161,25 +162,25 @@ class Writer(ReplyWriter):
         if not choice.sent_tokens:
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             message = {**self._head, **empty, "usage": self._usage(0)}
-            events = named_event("message_start", message=message)
+            events = typed_event("message_start", message=message)
         for delta in self._parser.feed(choice.answer.visible(choice.sent_tokens, stop)):
             if opens_part(delta, self._open):
                 events += self._close_block()
                 self._open, self._index = delta, self._index + 1
                 block = _empty_block(delta)
-                events += named_event("content_block_start", content_block=block, index=self._index)
+                events += typed_event("content_block_start", content_block=block, index=self._index)
             if delta.text:
                 events += self._block_delta(*_DELTAS[delta.kind], delta.text)
         return events
 
     def last_events(self) -> bytes:
         usage = self._usage(self.choices[0].job.output_tokens)
-        ending = named_event("message_delta", delta=self._ending(), usage=usage)
-        return self._close_block() + ending + named_event("message_stop")
+        ending = typed_event("message_delta", delta=self._ending(), usage=usage)
+        return self._close_block() + ending + typed_event("message_stop")
 
     def _block_delta(self, kind: str, field: str, text: str) -> bytes:
         delta = {"type": kind, field: text}
-        return named_event("content_block_delta", delta=delta, index=self._index)
+        return typed_event("content_block_delta", delta=delta, index=self._index)
 
     def _close_block(self) -> bytes:
         if self._open is None:
@@ -187,7 +188,7 @@ class Writer(ReplyWriter):
         events = b""
         if self._open.kind == "reasoning":
             events = self._block_delta("signature_delta", "signature", secrets.token_hex(16))
-        return events + named_event("content_block_stop", index=self._index)
+        return events + typed_event("content_block_stop", index=self._index)
 
     def _ending(self) -> Json:
         answer = self.choices[0].answer

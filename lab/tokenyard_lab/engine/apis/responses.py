@@ -10,10 +10,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from tokenyard_gateway.protocol.streams.sse import typed_event
 from tokenyard_lab.engine import bodies
 from tokenyard_lab.engine.answers.parser import Delta, opens_part
 from tokenyard_lab.engine.bodies import RequestError
-from tokenyard_lab.engine.replies import Json, PendingChoice, ReplyWriter, named_event, parser_for
+from tokenyard_lab.engine.replies import Json, PendingChoice, ReplyWriter, parser_for
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _TEXT_EVENTS = {
@@ -231,7 +232,7 @@ class Writer(ReplyWriter):
 
     def _event(self, kind: str, **fields: object) -> bytes:
         self._events += 1
-        return named_event(kind, sequence_number=self._events - 1, **fields)
+        return typed_event(kind, sequence_number=self._events - 1, **fields)
 
     def _status(self) -> str:
         return "incomplete" if self.choices[0].answer.finish_reason == "length" else "completed"

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from tokenyard_gateway.protocol.streams.sse import DONE, data_event
 from tokenyard_lab.engine import bodies, fake_model, replies
 from tokenyard_lab.engine.answers.parser import Parser
 from tokenyard_lab.engine.bodies import RequestError, TokenId
@@ -119,11 +120,11 @@ class Writer(ReplyWriter):
         chunk: Json = self._head | {"choices": [entry], "usage": None}
         if self._options.include_usage and self._options.continuous_usage_stats:
             chunk["usage"] = replies.token_usage(choice.job.prompt_tokens, stop)
-        return replies.sse(chunk if choice.sent_tokens else chunk | self._prompt_ids())
+        return data_event(chunk if choice.sent_tokens else chunk | self._prompt_ids())
 
     def last_events(self) -> bytes:
         usage = self._head | {"choices": [], "usage": self._total_usage()}
-        return (replies.sse(usage) if self._options.include_usage else b"") + replies.DONE
+        return (data_event(usage) if self._options.include_usage else b"") + DONE
 
     def _entry(self, choice: PendingChoice, stop: int) -> Json:
         ended = stop == choice.job.output_tokens
