@@ -49,3 +49,10 @@ def test_the_first_traffic_is_told_of_though_the_fleet_stays():
     (quiet, _), (busy, replicas) = messages(Service(), (0, 1)).items()
     assert quiet.startswith("No online request has come yet")
     assert (busy.startswith("Requests arrive at"), replicas) == (True, 1)
+
+
+def test_a_rising_rate_is_never_said_to_lead_to_a_lower_one():
+    said = " ".join(messages(Service(carries=1), (1, 1, 1, 1, 2, 3, 4, 5, 6, 7, 1, 9)))
+    rising = re.findall(r"arrive at ([\d.]+)/s[^/]* is rising, so ([\d.]+)/s", said)
+    assert "That is a burst" in said
+    assert all(float(expected) >= float(now) for now, expected in rising)

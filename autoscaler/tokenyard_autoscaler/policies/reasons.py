@@ -22,6 +22,8 @@ def demand(memory: SloMemory, known: Experience, targets: Targets) -> str:
     rule, expected = RULES[known.hindsight.rule], _rate(memory.expected_per_s)
     if memory.levels is None:
         why = f"With no history yet, {expected} is expected"
+    elif memory.is_surging and memory.expected_per_s < memory.rate_per_s:
+        why = f"That is a burst, of which {expected} is expected to last"
     elif memory.is_surging:
         why = f"The rate is rising, so {expected} is expected"
     elif rule.is_daily and known.history.usual_per_s(0) is not None:
