@@ -5,21 +5,20 @@ python -m benchmarks.adapters.goodput [TRACE]
 
 import random
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
+from benchmarks.routing.experiment import Experiment
 from tokenyard_core.specs.adapter import AdapterRoom
 from tokenyard_lab import traces
-from tokenyard_lab.report import SLO, summarize
-from tokenyard_lab.simulator import Scenario, parse_fleet, replay, search_goodput
+from tokenyard_lab.report import SLO
+from tokenyard_lab.simulator import Scenario, parse_fleet
 from tokenyard_lab.simulator.lora import AdapterTraffic
 
 ADAPTERS, REQUESTS = 1000, 5000
 WAYS = "tokenyard", "least-request, blind to adapters", "one pod per adapter", "slo, blind"
 
 
-def goodput(settings: tuple[str, float, int, str]) -> float:
-    name, exponent, per_batch, way = settings
+def experiment(name: str, exponent: float, per_batch: int, way: str) -> Experiment:
     trace, source = traces.load(name, REQUESTS, 0), random.Random(0)
     names = [str(rank) for rank in range(ADAPTERS)]
     weights = [1 / (rank + 1) ** exponent for rank in range(ADAPTERS)]
@@ -41,22 +40,20 @@ def goodput(settings: tuple[str, float, int, str]) -> float:
     pin = homes.__getitem__ if way == WAYS[2] else None
     lora = AdapterTraffic(adapters, AdapterRoom().slots, is_known=is_ours, pin=pin)
     policy = "slo" if way in (WAYS[0], WAYS[3]) else "least-request"
-    scenario = Scenario(fleet, SLO(), policy, adapters=lora)
-
-    def attains(rate_per_s: float) -> bool:
-        outcomes = replay(trace.at_rate(rate_per_s), scenario)
-        return summarize(outcomes, scenario.slo).attains(scenario.slo)
-
-    return search_goodput(attains, 50, 16) or 0.0
+    return Experiment(trace, Scenario(fleet, SLO(), policy, adapters=lora))
 
 
 def main(name: str = "chat") -> None:
     print(f"| Zipf exponent | adapters in a batch | {' | '.join(WAYS)} |")
-    with ProcessPoolExecutor(2) as processes:
-        for exponent, per_batch in (0.8, 16), (1.0, 16), (1.2, 16), (1.0, 8):
-            ours, *others = processes.map(goodput, [(name, exponent, per_batch, w) for w in WAYS])
-            rivals = " | ".join(f"{each:.1f}/s ({ours / each:.2f}x)" for each in others)
-            print(f"| {exponent} | {per_batch} | {ours:.1f}/s | {rivals} |", flush=True)
+    rates: dict[str, float] = {}
+    for exponent, per_batch in (0.8, 16), (1.0, 16), (1.2, 16), (1.0, 8):
+        cells = []
+        for way in WAYS:
+            one = experiment(name, exponent, per_batch, way)
+            rates[way] = rate_per_s = one.goodput(rates.get(way))
+            refused = f", {one.at(rate_per_s).refused_share:.1%} refused" if rate_per_s else ""
+            cells.append(f"{rate_per_s:.1f}/s{refused}")
+        print(f"| {exponent} | {per_batch} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

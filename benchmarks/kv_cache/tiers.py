@@ -1,20 +1,26 @@
 """Goodput with and without the KV cache, on four replicas of H100s. Simulated, at GPU speeds.
 
 python -m benchmarks.kv_cache.tiers [--ttft SECONDS] coding [TRACE_FILE]...
+
+Of a file, each seed has a stretch of its own. Rates are those that were really offered, which are
+lower where turns wait for answers.
 """
 
 import argparse
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
+from benchmarks.routing.experiment import Experiment, seeded_trace
 from tests.support.model_configs import LLAMA_8B, LLAMA_70B
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_lab import traces
 from tokenyard_lab.report import SLO, Summary
-from tokenyard_lab.simulator import Scenario, attained, parse_fleet, search_goodput
+from tokenyard_lab.simulator import Scenario, parse_fleet
 from tokenyard_lab.simulator.tiers import Tiers
 
 GIB = 2**30
-FILE_REQUESTS = 3000
+REQUESTS = 3000
 REDIS_BYTES = 1024 * GIB
 MODELS = {"8B": (LLAMA_8B, 1), "70B": (LLAMA_70B, 4)}
 """With the GPUs of a replica."""
@@ -31,43 +37,39 @@ def scenarios(model: str, slo: SLO) -> dict[str, Scenario]:
     return {name: Scenario(fleet, slo, tiers=each) for name, each in tiers.items()}
 
 
-def load(source: str) -> traces.Trace:
-    return traces.load(source, None if source in traces.GENERATORS else FILE_REQUESTS)
+def load(source: str, seed: int = 0) -> traces.Trace:
+    return seeded_trace(source if source in traces.GENERATORS else Path(source), REQUESTS, seed)
 
 
-def at_goodput(
-    trace: traces.Trace, scenario: Scenario, guess_per_s: float, stride: int = 8
-) -> Summary | None:
-    """Its rate is that which was really offered, which is lower where turns wait for answers."""
-    summaries = {}
-
-    def attains(rate_per_s: float) -> bool:
-        summaries[rate_per_s] = attained(trace.at_rate(rate_per_s), scenario)
-        return summaries[rate_per_s] is not None
-
-    found = search_goodput(attains, guess_per_s, stride)
-    return summaries[found] if found else None
-
-
-def cell(summary: Summary | None) -> str:
+def cell(summary: Summary | None, plain: Summary | None) -> str:
     if summary is None:
         return "never meets the SLO"
-    return f"{summary.offered_per_s:.2f}/s, {summary.refused_share:.1%} refused"
+    text = f"{summary.offered_per_s:.2f}/s, {summary.refused_share:.1%} refused"
+    if plain in (None, summary):
+        return text
+    return f"{text}, {summary.offered_per_s / plain.offered_per_s:.2f}x"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("sources", nargs="+")
     parser.add_argument("--ttft", type=float, default=2.0)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     slo = SLO(options.ttft)
-    print(f"| trace | model | {' | '.join(scenarios('8B', slo))} |")
-    for source in options.sources:
-        trace = load(source)
-        for model in MODELS:
-            ways = scenarios(model, slo).values()
-            found = [at_goodput(trace, each, trace.rate_per_s) for each in ways]
-            print(f"| {Path(source).stem} | {model} | {' | '.join(map(cell, found))} |", flush=True)
+    print(f"| trace | model | seed | {' | '.join(scenarios('8B', slo))} |")
+    for source, model in product(options.sources, options.models):
+        rates: dict[str, float] = {}
+        for seed in options.seeds:
+            trace, found = load(source, seed), []
+            rate_per_s = trace.rate_per_s
+            for way, scenario in scenarios(model, slo).items():
+                one = Experiment(trace, replace(scenario, seed=seed))
+                rates[way] = rate_per_s = one.goodput(rates.get(way) or rate_per_s)
+                found.append(one.at(rate_per_s) if rate_per_s else None)
+            cells = " | ".join(cell(each, found[0]) for each in found)
+            print(f"| {Path(source).stem} | {model} | {seed} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

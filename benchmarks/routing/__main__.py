@@ -23,6 +23,7 @@ from benchmarks.routing.experiment import (
     best_of,
     scenario_for,
     screen_baselines,
+    seeded_trace,
 )
 from tokenyard_lab import traces
 from tokenyard_lab.report import SLO, summarize
@@ -161,14 +162,6 @@ def speed(mooncake: Trace) -> None:
         first_s = first_s or cpu_s
         attainment = summarize(outcomes, SLO()).attainment
         row(len(outcomes), fleet, f"{attainment:.1%}", cpu_s, cpu_s / first_s)
-
-
-def seeded_trace(source: str | Path, requests: int, seed: int) -> Trace:
-    """Of a file, each seed has a stretch of its own."""
-    if isinstance(source, str):
-        return traces.load(source, None if source == "coding" else requests, seed)
-    whole = traces.load(source, requests * (seed + 1))
-    return Trace.of(whole.name, whole.requests[-requests:], whole.block_tokens)
 
 
 def main() -> None:

@@ -3,10 +3,12 @@
 import gc
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.latency_model import CONFIGS
 from tokenyard_core.latency.architecture import Architecture
+from tokenyard_lab import traces
 from tokenyard_lab.baselines import BASELINES
 from tokenyard_lab.report import SLO, Summary, summarize
 from tokenyard_lab.simulator import (
@@ -43,6 +45,14 @@ def scenario_for(model: str, fleet: str, seed: int) -> Scenario:
     config, tensor, slo = MODELS[model]
     architecture = Architecture.from_config(CONFIGS[config] | {"max_position_embeddings": 131072})
     return Scenario(parse_fleet(fleet, ROUGH, architecture, tensor), slo, seed=seed)
+
+
+def seeded_trace(source: str | Path, requests: int, seed: int) -> Trace:
+    """Of a file, each seed has a stretch of its own."""
+    if isinstance(source, str):
+        return traces.load(source, None if source == "coding" else requests, seed)
+    whole = traces.load(source, requests * (seed + 1))
+    return Trace.of(whole.name, whole.requests[-requests:], whole.block_tokens)
 
 
 class Experiment:

@@ -25,7 +25,7 @@ _QUIET_LOADS = (0.5, 0.8)
 _SECONDS = 130
 _WARM_UP_S = 30
 _JOINS_AT_S = 45
-_SEEDS = 2
+_SEEDS = 3
 
 
 @dataclass(frozen=True)
