@@ -20,8 +20,8 @@ import numpy as np
 
 from benchmarks.autoscaling.runs import SEEDS, STARTUPS_S, Result, Runs
 from tokenyard_autoscaler import ModelObservation, Scaling
-from tokenyard_autoscaler.policies.daily import DAY_S
 from tokenyard_autoscaler.policies.rules import level
+from tokenyard_core.durations import DAY_S
 from tokenyard_lab import traces
 from tokenyard_lab.traces import Trace, TraceRequest
 from tokenyard_lab.traces.arrivals import rate_steps

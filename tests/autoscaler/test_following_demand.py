@@ -6,8 +6,9 @@ import pytest
 
 from tests.support.scaling import STARTUP_S, Service, World
 from tokenyard_autoscaler import ModelState, Pod, Scaling
-from tokenyard_autoscaler.policies.daily import DAY_S, SLOT_S, DailyPattern
+from tokenyard_autoscaler.policies.daily import SLOT_S, DailyPattern
 from tokenyard_autoscaler.policies.rules import SAMPLE_S, RateHistory
+from tokenyard_core.durations import DAY_S
 
 CARRIES = 3
 MORNING = "0 " * 3 + "20 " * 3 + "0 " * 138

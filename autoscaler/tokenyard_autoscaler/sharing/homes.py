@@ -12,12 +12,12 @@ from msgspec import structs
 
 from tokenyard_autoscaler.decision import Place
 from tokenyard_autoscaler.observed import Host, ModelObservation, Pool
-from tokenyard_autoscaler.policies.daily import DAY_S
 from tokenyard_autoscaler.policies.traffic import TrafficHistory
 from tokenyard_autoscaler.sharing.demand import GpuDemand, doubled_to
 from tokenyard_autoscaler.sharing.misses import REMEDY_S, ROOM, MissTally, Remedy
 from tokenyard_autoscaler.sharing.usage import Home, Lodging, ModelActivity
 from tokenyard_autoscaler.state import ModelState
+from tokenyard_core.durations import DAY_S
 
 BUSY, QUIET = 0.7, 0.35
 BUSY_FOR_S, QUIET_FOR_S = 30.0, 600.0

@@ -10,7 +10,7 @@ from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_gateway.fleet import catalogue
 from tools.waiting import wait_until
 
-WIDTHS = {"desktop": 1280, "phone": 390}
+WIDTHS = {"desktop": 1440, "phone": 390}
 
 
 @pytest.fixture(scope="module")
