@@ -72,6 +72,7 @@ BENCHMARKS = [
     Benchmark("faults-slowness", 5, "benchmarks.slowness MOONCAKE LENGTHS"),
     Benchmark("faults-laptop", 4, "benchmarks.drills laptop", "test"),
     Benchmark("faults-cluster", 10, "benchmarks.drills cluster", "test-real"),
+    Benchmark("faults-crowded", 25, "benchmarks.crowded_pools", "test"),
     Benchmark("operator-scale", 5, "benchmarks.operator_scale", "test"),
     Benchmark("operator-clients", 2, "benchmarks.kube_clients", "test"),
     Benchmark("cluster-scenarios", 20, "benchmarks.cluster", "test-real"),
