@@ -5,6 +5,7 @@ from math import inf
 
 from tokenyard_core.engines import EngineStats
 from tokenyard_gateway.discovery.source import Backend
+from tokenyard_gateway.fleet.charged_time import ChargedTime
 from tokenyard_gateway.fleet.health import PodHealth
 from tokenyard_gateway.fleet.leases.hosted_engine import HostedEngine
 from tokenyard_gateway.fleet.leases.sidecar import Sidecar
@@ -34,6 +35,7 @@ class Pod:
         """Requests that have come to nothing on another pod, and would fail if moved again."""
         self.stats = EngineStats()
         self.output_meter = OutputMeter()
+        self.charged_time = ChargedTime()
         self.saved_s: dict[str, float] = {}
         """The prefill time that each tier of its cache has saved."""
         self.sidecar: Sidecar | None = None

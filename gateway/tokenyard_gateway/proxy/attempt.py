@@ -166,8 +166,10 @@ class Attempt:
             pod.probe = probe
             pod.health.worked(self._clock())
         if (price := pod.backend.price_per_hour) is not None:
-            was_served = self._holds_lease or pod.engine is None
-            used_s = self.in_flight.replica_s(self._clock()) if was_served else 0.0
+            used_s, sent = 0.0, self.in_flight
+            if self._holds_lease or pod.engine is None:
+                estimated_s = sent.replica_s(self._clock())
+                used_s = pod.charged_time.charge_s(estimated_s, sent.equal_share_s)
             self._log.cost = (self._log.cost or 0.0) + price * used_s / 3600
         self._model.admission.finish(self.in_flight, self.usage, ok=error is None)
         failure = self._as_failure(error) if error else None

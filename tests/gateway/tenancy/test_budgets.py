@@ -11,6 +11,7 @@ from random import Random
 import pytest
 
 from tests.support.batches import client_of, ended, numbered, results, submit
+from tests.support.scripted_engine import replies
 from tests.support.tenants import as_, ask, tenant
 from tokenyard_core.api_keys import key_hash
 from tokenyard_core.specs.tenant import Budget
@@ -30,8 +31,8 @@ PRICE = 3600.0
 
 @pytest.fixture
 def start(start_gateway, start_engine):
-    async def start(*tenants, **settings):
-        backend = (await start_engine()).backend
+    async def start(*tenants, handler=None, **settings):
+        backend = (await start_engine(handler)).backend
         models = [
             ServedModel("m", (replace(backend, price_per_hour=PRICE),), policy="round-robin"),
             ServedModel("unpriced", (backend,), policy="round-robin"),
@@ -219,6 +220,21 @@ async def test_usage_is_by_key_and_adds_up_to_one_bill_through_two_gateways(star
     assert await await_until(total) <= time.time() - began_at
     by_key = {(it["tenant"], it["key"]): it["requests"] for it in await usage(both[0], by="key")}
     assert by_key == {("(idle)", ""): "0", ("a", key_hash("key-of-a")[:12]): "1", ("a", "ci"): "2"}
+
+
+async def test_a_pod_that_is_faster_than_predicted_charges_no_more_than_it_costs(start):
+    async def all_at_once(request):
+        await asyncio.sleep(0.5)
+        return await replies()(request)
+
+    gateway, random = await start(tenant("a"), handler=all_at_once), Random(0)
+    prompts = [[{"role": "user", "content": random.randbytes(4000).hex()}] for _ in range(32)]
+    began_at = time.monotonic()
+    await asyncio.gather(*(ask(gateway, "a", messages=it) for it in prompts))
+    busy_s = time.monotonic() - began_at
+
+    [row] = await usage(gateway, tenant="a")
+    assert 0.25 < float(row["estimated_cost"]) < 1.2 * busy_s
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -76,13 +76,17 @@ class InFlightRequest:
     step_mark: float = 0.0
     shared_mark_s: float = 0.0
 
+    @property
+    def equal_share_s(self) -> float:
+        """Of its replica's time, up to when that last advanced."""
+        return self.replica.shared_s - self.shared_mark_s
+
     def replica_s(self, now: float) -> float:
         """Its part of its replica's time: all of its prefill, and an equal share of the rest."""
         replica = self.replica
         replica.advance(now)
         decoding = max(1.0 - replica.prefill_share(now) - replica.background.prefill_share(now), 0)
-        shared_s = (replica.shared_s - self.shared_mark_s) * decoding
-        return min(self.prefill_s + shared_s, now - self.placed_at)
+        return min(self.prefill_s + self.equal_share_s * decoding, now - self.placed_at)
 
 
 class Replica:
