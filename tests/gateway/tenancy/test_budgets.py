@@ -14,6 +14,7 @@ from tests.support.batches import client_of, ended, numbered, results, submit
 from tests.support.scripted_engine import replies
 from tests.support.tenants import as_, ask, tenant
 from tokenyard_core.api_keys import key_hash
+from tokenyard_core.durations import DAY_S
 from tokenyard_core.specs.tenant import Budget
 from tokenyard_gateway.discovery.source import ServedModel
 from tokenyard_gateway.routing.types import ServiceTier
@@ -245,6 +246,11 @@ def test_whichever_gateway_goes_on_with_the_bill_each_second_counts_once(seed):
         samples.append(Sample(int(now), now, {"m": PRICE}))
         row = max(row, extended(row, "m", 0, samples), key=lambda each: each.progress)
     assert row.cost == pytest.approx(now, abs=0.03)
+
+
+def test_a_model_that_wakes_after_midnight_has_no_bill_for_the_day_before():
+    samples = [Sample(0, 1, {"other": PRICE}), Sample(DAY_S + 60, DAY_S + 61, {"m": PRICE})]
+    assert [extended(Used(), "m", start, samples).cost for start in (0, DAY_S)] == [0, 1]
 
 
 def test_an_adapters_requests_come_out_of_its_base_models_idle_time():

@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 def extended(before: Used, model: str, day_start: float, samples: Iterable[Sample]) -> Used:
     cost, until = before.cost or 0.0, day_start + before.cached_tokens / 1000
     for began_at, ended_at, costs_per_hour in samples:
-        if (ended_at := min(ended_at, day_start + DAY_S)) > until:
+        if (ended_at := min(ended_at, day_start + DAY_S)) > max(began_at, until):
             cost += costs_per_hour.get(model, 0.0) * (ended_at - max(began_at, until)) / 3600
             until = ended_at
     return Used(0, round(cost * 1e6), round((until - day_start) * 1000), 0, cost)
