@@ -136,6 +136,27 @@ async def test_keys_rotate_and_outlast_an_outage_of_the_issuer_and_a_restart(sta
     assert await status(gateway, issuer.token(groups="search")) == 503
 
 
+async def test_keys_are_still_refreshed_after_the_authorities_could_not_be_read(
+    start, issuer, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(issuers, "REFRESH_S", 0.05)
+    monkeypatch.setattr(issuers, "_RETRY_S", 0.05)
+    gateway, old = await start(), issuer.token(groups="search")
+    assert await status(gateway, old) == 200
+
+    async def has_warned():
+        return "SSL_CERT_FILE" in caplog.text
+
+    async def is_refused():
+        return await status(gateway, old) == 401
+
+    with monkeypatch.context() as broken:
+        broken.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+        await await_until(has_warned)
+    issuer.rotate()
+    await await_until(is_refused)
+
+
 async def test_a_token_of_an_unknown_key_reaches_nothing_and_holds_little(start, issuer):
     gateway, key_id = await start(), issuer.key_id
     issuer.key_id = "made-up"

@@ -116,8 +116,12 @@ def _names(discovery: Any, issuer: str) -> bool:
 
 
 async def _from_issuer(issuer: str) -> object:
-    # Making a client reads the certificate authorities, which would stall streams.
-    client = await asyncio.to_thread(httpx.AsyncClient)
+    try:
+        # Making a client reads the certificate authorities, which would stall streams.
+        client = await asyncio.to_thread(httpx.AsyncClient)
+    except OSError as error:
+        why = f"the certificate authorities cannot be read ({error}); check SSL_CERT_FILE"
+        raise ValueError(why) from None
     async with asyncio.timeout(_TIMEOUT_S), client:
         discovery = await _get(client, issuer + _DISCOVERY_PATH)
         if not _names(discovery, issuer):
