@@ -69,8 +69,9 @@ class Directory:
         credential = self._credential(headers)
         if credential.expires_at != inf and credential.expires_at <= time.time():
             when = datetime.fromtimestamp(credential.expires_at, UTC).strftime("%Y-%m-%d %H:%M UTC")
-            message = f"The API key '{credential.name}' expired on {when}."
-            raise GatewayError(401, "invalid_api_key", message)
+            is_token = credential.name.startswith(OIDC_KEY_PREFIX)
+            what = "token" if is_token else f"API key '{credential.name}'"
+            raise GatewayError(401, "invalid_api_key", f"The {what} expired on {when}.")
         if credential.caller is None:
             assert credential.tenant
             credential.caller = replace(self._caller_of(credential.tenant), key=credential.name)

@@ -107,9 +107,10 @@ async def test_a_token_is_its_tenants_key_only_if_all_of_it_is_right(start, issu
     brief = issuer.token(**ours, exp=int(time.time()) + 2)
 
     async def has_expired():
-        return await status(gateway, brief) == 401
+        reply = await ask(gateway, None, headers={"authorization": f"Bearer {brief}"})
+        return reply.json()["error"]["message"] if reply.status_code == 401 else None
 
-    await await_until(has_expired)
+    assert re.match("The token .*expired", await await_until(has_expired))
     gateway.change([ADS])
     assert await status(gateway, good) == 403
 
