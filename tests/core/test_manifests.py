@@ -115,6 +115,8 @@ def test_a_problem_names_the_file_line_field_and_fix(addition, expected):
         ("kind: Model", "kind:", "kind: is required"),
         ("{name: chat}", "{}", "metadata.name: is required; add it. Up to 63"),
         ("apiVersion: ", "apiVersion:\xa0", "replace the no-break spaces"),
+        ("{name: chat}", "{name: chat}\nmodels: [*-8b]", "begins with * in quotes"),
+        ("{name: chat}", "{name: chat}\nmodels:\n- *", "begins with * in quotes"),
         ("kind:", "Kind:", "did you mean kind?"),
         (
             "tokenyard.dev/v1alpha1",

@@ -27,6 +27,7 @@ _SYNTAX_ADVICE = {
     r"\xa0": "replace the no-break spaces with plain ones",
     r"^```": "remove the Markdown fence",
     r"\{\{": "render the template first",
+    r"(?:[\[,]|[:-] ) *\*": "put text that begins with * in quotes, unless it is an alias",
 }
 
 
