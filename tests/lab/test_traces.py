@@ -126,6 +126,7 @@ def test_another_block_size_is_noticed(read):
         (azure("%m/%d/%Y %H:%M"), "line 2: .* with seconds"),
         (f"{HEADER}\n1/2/2024 23:59:59,1,1\n2/2/2024 0:00:00,1,1", "line 3: .* day or the month"),
         (f"{HEADER}\n45246.76,1,1\n45246.77,1,1", "line 2: .* a spreadsheet's days"),
+        (f'{HEADER}\n45,1,1\n"1,118",1,1', "line 3: '1,118' could be thousands or a fraction"),
         (azure() + "Total,9,9", "line 5: 'Total' .* a total or a note, remove it"),
         ("\nTIMESTAMP;ContextTokens\n0;1", "line 2: no column holds the output length"),
         ("time,in,out\n0,1,1", "line 1: expected a CSV header with TIMESTAMP"),

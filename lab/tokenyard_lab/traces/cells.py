@@ -13,6 +13,7 @@ MAX_TOKENS = 10_000_000
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"\d{1,3}(?:([,.' \u2019\u00a0\u202f\ufffd])\d{3})(?:\1\d{3})*")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d{2})\b,?")
 _SPREADSHEET_DAYS = (36_526, 54_789)  # 2000 to 2050
 _EPOCH_UNITS_S = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
@@ -50,6 +51,16 @@ def amount(cell: Cell) -> float:
     return number
 
 
+def check_marks(column: Sequence[Cell], marks: str) -> None:
+    """Refuses a column in which every number with one of these marks could be in thousands."""
+    for mark in marks:
+        marked = [cell for cell in column if mark in cell.text]
+        if marked and all(_THOUSANDS.fullmatch(cell.text) for cell in marked):
+            text = marked[0].text
+            readings = f"{text.replace(mark, '')} or {text.replace(mark, '.')}0"
+            raise marked[0].error(f"could be thousands or a fraction; write {readings}")
+
+
 def block_ids(line: int, value: object) -> list[int]:
     if isinstance(value, list) and all(type(item) is int for item in value):
         return value
@@ -85,6 +96,8 @@ def times_s(column: Sequence[Cell], number_unit_s: float) -> list[float]:
 def _numeric_times_s(column: Sequence[Cell], unit_s: float) -> list[float]:
     # In a time, 1.234 is a fraction unless something else in the column proves otherwise.
     grouped = any(_number(cell.text, grouped=False) is None for cell in column)
+    if not grouped:
+        check_marks(column, ",")
     numbers = []
     for cell in column:
         if (number := _number(cell.text, grouped)) is None or not math.isfinite(number):

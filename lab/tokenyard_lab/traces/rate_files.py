@@ -37,6 +37,8 @@ def read_rates(path: Path) -> list[RateStep] | None:
 def _steps(lines: Iterable[str], first_line: int, delimiter: str) -> list[RateStep]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     header, rates = list(map(letters, next(reader))), dict[float, float]()
+    times: list[Cell] = []
+    amounts: list[Cell] = []
     for values in reader:
         line, written = first_line + reader.line_num - 1, "".join(values).strip("\x1a \t")
         if not written or written.startswith("# ") or list(map(letters, values)) == header:
@@ -45,9 +47,14 @@ def _steps(lines: Iterable[str], first_line: int, delimiter: str) -> list[RateSt
         if reader.line_num > _MAX_ROWS:
             raise BadLine(line, f"more than {_MAX_ROWS:,} rates; keep fewer")
         row = dict(zip(header, values, strict=False))
-        at_s, rate = (cells.amount(Cell(line, row.get(name, "").strip())) for name in _COLUMNS)
+        for column, name in zip((times, amounts), _COLUMNS, strict=True):
+            column.append(Cell(line, row.get(name, "").strip()))
+    cells.check_marks(times, ",.")
+    cells.check_marks(amounts, ",")
+    for time, amount in zip(times, amounts, strict=True):
+        at_s, rate = cells.amount(time), cells.amount(amount)
         if rates.setdefault(at_s, rate) != rate:
-            raise BadLine(line, f"two different rates for second {at_s:g}")
+            raise BadLine(time.line, f"two different rates for second {at_s:g}")
     times_s = sorted(rates)
     lengths_s = [later - earlier for earlier, later in pairwise(times_s)]
     if min(lengths_s, default=0) < _SHORTEST_STEP_S:
