@@ -40,6 +40,7 @@ def test_a_file_of_rates_repeats_and_may_hold_zeros(tmp_path):
     [
         "\ufeff" + RATES.replace("\n", "\r\n"),
         RATES.encode("utf-16"),
+        f"```csv\n{RATES}#a note\n```\n",
         "second,requests_per_second\n0.000,2.500\n100.000,0.000\n200.000,1.000\n",
         gzip.compress(RATES.encode(), mtime=0),
         "A day\n\nRequests per second;Second;note\n1;200;\n\n2,5;0;x\n0;100;\n",
@@ -57,6 +58,7 @@ def test_rates_are_read_however_they_were_saved(tmp_path, content):
         ('second,requests_per_second\n0,1\n"3,600",2\n', "line 3: .* write 3600 or 3.6000"),
         ("second;requests_per_second\n0;1,5\n3.600;2\n", "line 3: '3.600' could be thousands"),
         (RATES + '300,"1,200"\n', "line 5: '1,200' could be thousands"),
+        ("time,rps\n0,1\n60,2\n", "expected a CSV header with second and requests_per_second"),
         (RATES + "200,7\n", "two different rates"),
         ("second,requests_per_second\n0,1\n", "two rates or more"),
         ("second,requests_per_second\n0,0\n60,0\n", "every rate is zero"),

@@ -20,6 +20,7 @@ from tokenyard_lab.traces.trace import Trace, TraceError, check_rate
 MAX_ARRIVALS = 2_000_000
 MAX_DURATION_S = 7 * DAY_S
 
+_RATES_FORMAT = "a CSV header with second and requests_per_second"
 _HOUR_S = 3600.0
 _OFFICE_HOURS = (0.5, 0.9, 1.0, 0.9, 0.6, 0.8, 1.0, 0.9, 0.6, 0.2, *[0.0] * 14)
 
@@ -82,7 +83,7 @@ def arrival_times(
     random = Random(f"arrivals {seed}")
     if source in PATTERNS or _read_rates(source):
         return _poisson_times(rate_steps(source, duration_s, rate_per_s, seed), random)
-    trace = read_file(Path(source).expanduser())
+    trace = read_file(Path(source).expanduser(), other_format=_RATES_FORMAT)
     if not trace.duration_s:
         raise TraceError(f"{source}: all its requests arrive at once, so it has no rate")
     period_s = trace.duration_s + 1 / trace.rate_per_s

@@ -16,7 +16,7 @@ from typing import NamedTuple, TextIO
 from tokenyard_core.text_files import open_text
 from tokenyard_lab.traces import cells
 from tokenyard_lab.traces.cells import BadLine, Cell
-from tokenyard_lab.traces.tables import check_width, letters, reading
+from tokenyard_lab.traces.tables import COMMENT, check_width, letters, reading
 from tokenyard_lab.traces.trace import Trace, TraceError, TraceRequest
 
 MAX_FILE_BYTES = 512 * 2**20
@@ -27,8 +27,6 @@ _PREAMBLE_LINES = 50
 _PIECE_CHARS = 2**20
 _MAX_RECORD_CHARS = 16 * 2**20
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\x1a]|(?:#|//|```).*)*+")
-# A spreadsheet's #N/A or ##### is a lost value, not a comment.
-_COMMENT = re.compile(r"#(?!###|[A-Z]+[/!?])|```")
 _MOONCAKE_BLOCK_TOKENS = 512
 _BLOCK_SIZES = (_MOONCAKE_BLOCK_TOKENS, 256, 128, 64, 32, 16, 1024)
 
@@ -106,14 +104,18 @@ class _Requests:
             raise BadLine(row.line, problem)
 
 
-def read_file(path: Path, wanted: int | None = None) -> Trace:
-    """At least the first `wanted` requests. A file that is in order of time is read no further."""
+def read_file(path: Path, wanted: int | None = None, other_format: str = "") -> Trace:
+    """At least the first `wanted` requests. A file that is in order of time is read no further.
+
+    `other_format` is one more that the caller reads, for the message if the file has none of them.
+    """
+    formats = f"{other_format}, {_FORMATS}" if other_format else _FORMATS
     with reading(path):
         with path.open("rb") as file:
             if file.peek(4).startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
                 advice = "save the trace as plain CSV"
                 raise TraceError(f"{path}: a spreadsheet or an archive; {advice}")
-            rows, requests = _rows(_lines(open_text(file), path)), _Requests()
+            rows, requests = _rows(_lines(open_text(file), path), formats), _Requests()
             if wanted:
                 requests.add(islice(rows, wanted + LOOK_AHEAD_ROWS))
             if not (wanted and requests.are_enough(wanted)):
@@ -132,7 +134,7 @@ def _lines(stream: TextIO, path: Path) -> Iterator[str]:
         yield line.replace("\ufeff", "")
 
 
-def _rows(lines: Iterator[str]) -> Iterator[_Row]:
+def _rows(lines: Iterator[str], formats: str) -> Iterator[_Row]:
     preamble = []
     for number, line in enumerate(islice(lines, _PREAMBLE_LINES), 1):
         if re.match(r"\s*(\{|\[\s*(\{|$))", line):
@@ -145,10 +147,10 @@ def _rows(lines: Iterator[str]) -> Iterator[_Row]:
         absent = _REQUIRED.keys() - set(map(_field, re.split(r"[,;\t|]", line)))
         if len(absent) == 1:
             meaning = _REQUIRED[absent.pop()]
-            raise BadLine(number, f"no column holds the {meaning}; expected {_FORMATS}")
+            raise BadLine(number, f"no column holds the {meaning}; expected {formats}")
     for number, line in enumerate(chain(preamble, lines), 1):
         if line.strip():
-            raise BadLine(number, f"expected {_FORMATS}; found {line[:80]!r}")
+            raise BadLine(number, f"expected {formats}; found {line[:80]!r}")
     return iter(())
 
 
@@ -192,7 +194,7 @@ def _csv_rows(lines: Iterable[str], first_line: int, delimiter: str) -> Iterator
         for values in reader:
             line = first_line + reader.line_num - 1
             written = "".join(values).strip("\x1a \t")
-            if not written or _COMMENT.match(written) or values == header:
+            if not written or COMMENT.match(written) or values == header:
                 continue
             check_width(line, header, values)
             yield _row(line, zip(header, values, strict=False))

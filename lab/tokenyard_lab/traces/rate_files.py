@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tokenyard_core.text_files import open_text
 from tokenyard_lab.traces import cells
 from tokenyard_lab.traces.cells import BadLine, Cell
-from tokenyard_lab.traces.tables import check_width, letters, reading
+from tokenyard_lab.traces.tables import COMMENT, check_width, letters, reading
 
 _COLUMNS = "second", "requestspersecond"
 _PREAMBLE_LINES, _MAX_ROWS, _MAX_LINE_CHARS = 50, 1_000_000, 4096
@@ -41,7 +41,7 @@ def _steps(lines: Iterable[str], first_line: int, delimiter: str) -> list[RateSt
     amounts: list[Cell] = []
     for values in reader:
         line, written = first_line + reader.line_num - 1, "".join(values).strip("\x1a \t")
-        if not written or written.startswith("# ") or list(map(letters, values)) == header:
+        if not written or COMMENT.match(written) or list(map(letters, values)) == header:
             continue
         check_width(line, header, values)
         if reader.line_num > _MAX_ROWS:

@@ -11,6 +11,9 @@ from pathlib import Path
 from tokenyard_lab.traces.cells import BadLine
 from tokenyard_lab.traces.trace import TraceError
 
+# A spreadsheet's #N/A or ##### is a lost value, not a comment.
+COMMENT = re.compile(r"#(?!###|[A-Z]+[/!?])|```")
+
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
