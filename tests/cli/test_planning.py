@@ -1,6 +1,7 @@
 """`tokenyard plan`, and `tokenyard simulate` with autoscaling."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,7 @@ def test_a_model_sleeps_through_the_zero_rates_of_its_arrivals(tmp_path):
     (run,) = json.loads((tmp_path / "out.json").read_text())["runs"]
     reasons = [decision["reason"] for decision in run["decisions"]]
     assert "Woke" in reasons[reasons.index("Asleep") :]
+    assert re.search(r"Costs cover the 0\.06\d* h from the first request", result.output)
 
 
 def test_a_simulated_model_wakes_and_each_policy_is_charged_for_what_it_ran(tmp_path):

@@ -88,6 +88,8 @@ def run(
     timelines = Timelines(trace, subject.slo, histories, prices)
     title = f"{subject.model.name} on {trace.name} (simulated)"
     notes = [*subject.notes, f"A replica takes {fleet.startup_s:g} s to start."]
+    hours = f"{trace.duration_s / 3600:.3g} h"
+    notes.append(f"Costs cover the {hours} from the first request to the last, and no time beyond.")
     for label, history in histories.items():
         bound = [
             why for _, why in history.decisions if why.unreachable or why.limit == "maxReplicas"
