@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
+from tests.support.batches import client_of, ended, numbered, results, submit, usage_of
 from tests.support.release import manifest
 from tests.support.scripted_engine import USAGE, model_on
 from tokenyard_core.specs import Adapter
@@ -84,6 +85,20 @@ def serve(start_gateway):
 
 async def ask(gateway):
     return await gateway.http.post("/v1/completions", json={"model": "tuned", "prompt": "a b c"})
+
+
+async def test_a_batch_loads_its_adapter_and_is_billed_under_its_name(
+    start_pod, start_gateway, tmp_path
+):
+    pod = await start_pod()
+    model = model_on(pod, adapters=(ServedAdapter(ref()),), adapters_per_batch=4)
+    gateway = await start_gateway(model, files_url=str(tmp_path), admin_key="admin")
+    async with client_of(gateway) as client:
+        batch = await ended(client, await submit(client, numbered(3, model="tuned")))
+        answers, _ = await results(client, batch)
+    assert [it["response"]["body"]["model"] for it in answers.values()] == ["tuned"] * 3
+    assert pod.answered_with == [OLD] * 3
+    assert await usage_of(gateway) == {("(none)", "tuned"): (3, 21, 6)}
 
 
 @pytest.mark.parametrize(("uid", "status", "used"), [("first", 200, [OLD]), ("second", 422, [])])
