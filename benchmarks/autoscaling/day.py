@@ -79,6 +79,8 @@ def main() -> None:
     replica_per_s = 0.19  # Only a guess for the searches, which each seed improves.
     for seed in options.seeds:
         times_s = traces.arrival_times(options.rates, 2 * DAY_S, options.rate, seed)
+        if not (rates[0] and rates[-1]):  # A run lasts from its first request to its last.
+            times_s = sorted([*times_s, 0, DAY_S, 2 * DAY_S])
         requests = [
             TraceRequest(at_s, 2 * one.prompt_tokens, 4 * one.output_tokens)
             for at_s, one in zip(

@@ -31,6 +31,8 @@ def cpu_variables() -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
+        # The worker then runs in the engine's process, as on one GPU, and PyTorch loads once less.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     }
 
 
