@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.model_configs import DEEPSEEK_V3, LLAMA_8B, LLAMA_70B
 from tokenyard_core.facts.reader import read_facts
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_core.latency.gpu_catalogue import CATALOGUE, find_gpu
@@ -12,41 +13,7 @@ from tokenyard_core.latency.roofline import estimate, estimate_shape
 from tokenyard_core.latency.shape import Shape
 from tokenyard_core.sources.errors import FetchError
 
-LLAMA_8B = {
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "tie_word_embeddings": False,
-}
-LLAMA_70B = LLAMA_8B | {
-    "num_hidden_layers": 80,
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_attention_heads": 64,
-}
 MIXTRAL = LLAMA_8B | {"vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
-DEEPSEEK_V3 = {
-    "num_hidden_layers": 61,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "num_attention_heads": 128,
-    "num_key_value_heads": 128,
-    "vocab_size": 129280,
-    "tie_word_embeddings": False,
-    "kv_lora_rank": 512,
-    "q_lora_rank": 1536,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 2048,
-    "first_k_dense_replace": 3,
-}
 WINDOW = {"sliding_window": 1024}
 GPT2 = {
     "model_type": "gpt2",

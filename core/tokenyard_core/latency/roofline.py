@@ -23,7 +23,7 @@ _NETWORK_GB_PER_S = 25.0
 """For each GPU, between nodes. Nothing tells us the true figure; this is 200 Gbit/s."""
 # Experts read per step level off as the batch grows. A line has to agree with that curve
 # somewhere: it does at one sequence and at this many.
-_TYPICAL_BATCH = 64
+TYPICAL_BATCH = 64
 _BUSIEST_EXPERTS = 1.2
 """With whole experts on each GPU, a step waits for the GPU that was dealt the most tokens."""
 
@@ -66,8 +66,8 @@ def _step_model(model: Architecture, gpu: GPU, shape: Shape) -> StepModel:
     share = model.active_expert_share
     read_bytes = (model.shared_bytes + model.embedding_bytes) / shape.tensor
     read_bytes += share * model.expert_bytes / expert_gpus
-    typical_share = 1 - (1 - share) ** _TYPICAL_BATCH
-    expert_bytes_per_sequence = model.expert_bytes * (typical_share - share) / (_TYPICAL_BATCH - 1)
+    typical_share = share_of_experts_read(share, TYPICAL_BATCH)
+    expert_bytes_per_sequence = model.expert_bytes * (typical_share - share) / (TYPICAL_BATCH - 1)
 
     shared_s = model.shared_parameters * parameter_s / shape.tensor
     experts_s = share * model.expert_parameters * parameter_s / expert_gpus
@@ -120,3 +120,8 @@ def _communication_s(model: Architecture, gpu: GPU, shape: Shape) -> tuple[float
     step_s = sum(count * link(group)[0] for count, group, _ in exchanges)
     token_s = sum(count * sent * vector_bytes * link(group)[1] for count, group, sent in exchanges)
     return step_s, token_s
+
+
+def share_of_experts_read(active_share: float, tokens: float) -> float:
+    """By a step of `tokens`, each of which picks its experts at random."""
+    return float(1 - (1 - active_share) ** tokens)

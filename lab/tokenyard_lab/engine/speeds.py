@@ -8,9 +8,8 @@ from tokenyard_core.latency import StepModel, roofline
 from tokenyard_core.latency.architecture import Architecture
 from tokenyard_core.latency.gpu_catalogue import GPU
 from tokenyard_core.latency.memory import MemoryBudget
+from tokenyard_core.latency.roofline import TYPICAL_BATCH, share_of_experts_read
 from tokenyard_core.latency.shape import Shape
-
-_TYPICAL_BATCH = 64
 
 
 class Measured(NamedTuple):
@@ -60,15 +59,10 @@ def nearest_measured(model: Architecture, tensor: int) -> Measured:
     )
 
 
-def share_of_experts_read(active_share: float, tokens: float) -> float:
-    """By a step of `tokens`, each of which picks its experts at random."""
-    return float(1 - (1 - active_share) ** tokens)
-
-
 def experts_read_s(step: StepModel, active_share: float, tokens: float) -> float:
     """The curve that `step` has a square root for. The two agree at a typical batch."""
-    typical = share_of_experts_read(active_share, _TYPICAL_BATCH)
-    all_experts_s = step.experts_s * sqrt(_TYPICAL_BATCH) / typical
+    typical = share_of_experts_read(active_share, TYPICAL_BATCH)
+    all_experts_s = step.experts_s * sqrt(TYPICAL_BATCH) / typical
     return all_experts_s * share_of_experts_read(active_share, tokens)
 
 
@@ -79,8 +73,8 @@ def estimated_step(model: Architecture, gpu: GPU, shape: Shape) -> StepModel:
         return whole
     rest = roofline.estimate_shape(replace(model, expert_bits=0), gpu, shape, MemoryBudget()).step
     all_experts_s = (whole.base_s - rest.base_s) / share
-    typical_s = all_experts_s * share_of_experts_read(share, _TYPICAL_BATCH)
-    return replace(rest, experts_s=typical_s / sqrt(_TYPICAL_BATCH))
+    typical_s = all_experts_s * share_of_experts_read(share, TYPICAL_BATCH)
+    return replace(rest, experts_s=typical_s / sqrt(TYPICAL_BATCH))
 
 
 def true_step(model: Architecture, gpu: GPU, shape: Shape) -> StepModel:

@@ -1,7 +1,6 @@
 """Prints a report and writes its files."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from tokenyard_core.printable import printable
 from tokenyard_lab.report.page import html_page
 from tokenyard_lab.report.results import Report
 from tokenyard_lab.report.tables import Table as Cells
@@ -75,7 +75,7 @@ def print_tables(heading: str, opening: str, shown: Iterable[Cells], notes: Iter
 
 def _plain(text: str) -> Text:
     """Neither Rich's markup nor a terminal's escape codes: an endpoint wrote some of this."""
-    return Text(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text))
+    return Text(printable(text))
 
 
 def _json(report: Report) -> dict[str, object]:

@@ -11,7 +11,7 @@ from tokenyard_core.kube.resources import MODEL_LABEL, Object, engine_container
 from tokenyard_core.sources import PathSource, parse_source
 from tokenyard_core.specs import GPUPool, Model
 from tokenyard_operator.cluster.installation import Installation
-from tokenyard_operator.render import engine_pod, objects, own_image, pod_user, weights
+from tokenyard_operator.render import engine_pod, multi_node, objects, own_image, pod_user, weights
 
 FACTS_LABEL = "tokenyard.dev/facts-of"
 """In place of the label of engine pods, which gateways and disruption budgets select."""
@@ -24,7 +24,7 @@ INHERITED = (
     *("securityContext", "hostAliases", "dnsConfig", "dnsPolicy", "priorityClassName"),
 )
 _FILLED_BY_THE_POD = {"emptyDir", "ephemeral"}
-_FOREIGN_DOMAINS = ("tokenyard.dev", "kueue.x-k8s.io", "volcano.sh")
+_FOREIGN_DOMAINS = ("tokenyard.dev", *multi_node.SCHEDULER_DOMAINS)
 
 
 def facts_job(

@@ -10,7 +10,7 @@ from tokenyard_operator.cluster.kinds import GROUP_LABEL
 from tokenyard_operator.render import objects
 from tokenyard_operator.render.overrides import field_at
 
-_SCHEDULER_DOMAINS = ("kueue.x-k8s.io", "volcano.sh")
+SCHEDULER_DOMAINS = ("kueue.x-k8s.io", "volcano.sh")
 _VOLCANO_SIZE_ANNOTATION = "scheduling.volcano.sh/group-min-member"
 
 
@@ -23,7 +23,7 @@ def for_schedulers(metadata: Mapping[str, str]) -> dict[str, str]:
     return {
         key: value
         for key, value in metadata.items()
-        if key.partition("/")[0].endswith(_SCHEDULER_DOMAINS)
+        if key.partition("/")[0].endswith(SCHEDULER_DOMAINS)
     }
 
 
