@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenyard_core.printable import printable
+from tokenyard_core.wire.overview.health import floored_percent
 
 _WIDTH_WHEN_PIPED = 200
 
@@ -36,7 +37,9 @@ def rate(value: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.{int(0.9 < share < 1)}%}"
+    if share is None:
+        return "-"
+    return f"{floored_percent(share):.1f}%" if 0.9 < share < 1 else f"{share:.0%}"
 
 
 def money(amount: float | None) -> str:

@@ -14,6 +14,7 @@ from tests.support.tenants import ask
 from tokenyard.views.status import overview_view
 from tokenyard_core.wire.explanation import ENDINGS, timeline, verdict
 from tokenyard_core.wire.overview import Overview, ScalingDecision
+from tokenyard_core.wire.overview.health import judged
 from tokenyard_core.wire.overview.merging import merged
 from tokenyard_core.wire.request_record import AttemptRecord, RequestRecord
 from tokenyard_gateway.admin.request_search import Search, search
@@ -97,6 +98,21 @@ async def test_status_opens_with_the_trouble_and_says_how_long_a_start_takes(sta
     assert shown.get().startswith("z: [red]It exits.\n")
     assert shown.get().index("CrashLoop") < shown.get().index("Asleep")
     assert "z: its last start took 90 s, image 30 s, load 60 s" in shown.get()
+
+
+@pytest.mark.parametrize(
+    ("attainment", "words"), [(0.8996, "89.9% met the SLO, and 90% should."), (0.9996, " 99.9% ")]
+)
+async def test_status_never_rounds_misses_away(fleet, attainment, words):
+    gateway, _ = await fleet(replies(), admin_key="k")
+    one, console = await overview(gateway), Console(width=200)
+    [model] = one.models
+    model = structs.replace(model, traffic=structs.replace(model.traffic, attainment=attainment))
+
+    with console.capture() as shown:
+        console.print(overview_view(structs.replace(one, models=[judged(model)])))
+
+    assert words in shown.get()
 
 
 @pytest.mark.parametrize("width", [60, 80, 120])

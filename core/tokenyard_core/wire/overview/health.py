@@ -1,6 +1,7 @@
 """What is wrong with a fleet, judged from its overview. The dashboard and `status` both show it."""
 
 from collections.abc import Iterator
+from math import floor
 
 from msgspec import structs
 
@@ -23,6 +24,11 @@ _POD_FAULTS = {
 
 def is_faulty(pod: PodView) -> bool:
     return pod.state in _POD_FAULTS
+
+
+def floored_percent(share: float) -> float:
+    """To one decimal. Rounding up would show a target as met, or a few misses as none."""
+    return floor(1000 * share + 1e-9) / 10
 
 
 def trouble_first(overview: Overview) -> Overview:
@@ -73,7 +79,7 @@ def _traffic_findings(model: ModelView) -> Iterator[tuple[Health, str, str]]:
     if traffic.refused > _NOTICEABLE_SHARE * traffic.requests:
         yield "degraded", "Overloaded", f"It refused {traffic.refused:,} {of_all}."
     if traffic.attainment is not None and traffic.attainment < model.slo_attainment:
-        share, goal = round(100 * traffic.attainment, 1), 100 * model.slo_attainment
+        share, goal = floored_percent(traffic.attainment), 100 * model.slo_attainment
         yield "degraded", "MissingSLO", f"{share:g}% met the SLO, and {goal:g}% should."
 
 
