@@ -14,11 +14,17 @@ from tests.support.scripted_engine import DONE, ScriptedEngine, chunk, hang, res
 from tests.support.tenants import ask, route, tenant
 from tokenyard_core.specs import GPUPool
 from tokenyard_core.wire.host import Endpoint, EndpointState, HostState
+from tokenyard_core.wire.overview import ScalingDecision
 from tokenyard_gateway.discovery.hosts import hosted_backend
 from tokenyard_gateway.discovery.source import Backend, Host, ServedModel, Standing
 from tools.processes import free_port
 
 KEY = "admin"
+WIDTHS = {"desktop": 1440, "phone": 390}
+SCALING_REASON = (
+    "Requests arrive at 0.888/s, with 4,330 tokens in (0% cached) and 128 out. By its estimated "
+    "speed, one replica on h100 carries 0.6/s of these, so that takes 2."
+)
 _USAGE = {"prompt_tokens": 278, "completion_tokens": 3, "total_tokens": 281}
 _USAGE["prompt_tokens_details"] = {"cached_tokens": 256}
 _END = chunk(" there.", "stop", usage=_USAGE), DONE
@@ -135,8 +141,11 @@ class DashboardFleet:
 
         dead = Backend("127.0.0.1:8000", f"http://127.0.0.1:{free_port()}")
         crash = Standing("CrashLoop", "Pod yi-34b-0 exits: CUDA error.", {"h100/tp2": 1})
+        scaled = Standing(
+            "Ready", "", {"h100/tp1": 2}, ScalingDecision(0, "ScaledUp", SCALING_REASON)
+        )
         models = [
-            model("chat", url, url),
+            replace(model("chat", url, url), standing=scaled),
             model("coder", url, offering="l40s/tp1", price=1.0, slo_tpot_s=0.03),
             model("busy", url),
             model("deepseek-ai/DeepSeek-V3.1-Terminus", url, offering="h100/tp8", price=24.0),

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from tests.support.dashboard_fleet import WIDTHS
 from tests.support.laptop import UP, Up
 from tests.support.release import manifest
 from tools.processes import Process, free_port
@@ -162,20 +163,25 @@ def test_a_model_that_cannot_start_says_why(browser, spawn, tmp_path):
     page.close()
 
 
-def test_an_open_page_outlives_a_restart_and_no_replica_is_not_starting(browser, spawn, tmp_path):
+def test_open_pages_outlive_a_restart_and_no_replica_is_not_starting(browser, spawn, tmp_path):
     model = {"source": "hf://meta-llama/Llama-3.1-8B-Instruct", "engine": {"name": "simulated"}}
-    (tmp_path / "m.yaml").write_text(yaml.dump(manifest("Model", "off", model | {"replicas": 0})))
+    models = [manifest("Model", f"off-{at}", model | {"replicas": 0}) for at in range(40)]
+    (tmp_path / "m.yaml").write_text(yaml.safe_dump_all(models))
     command = [*UP, f"--port={free_port()}", "-f", tmp_path / "m.yaml"]
     env = {"HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path)}
-    first, page = Up(spawn(command, env=env)), browser.new_page()
-    page.goto(first.says(r"Dashboard: (\S+)")[1])
-    expect(page.locator("#models")).to_contain_text("ScaledToZero")
+    first = Up(spawn(command, env=env))
+    pages = [browser.new_page(viewport={"width": it, "height": 844}) for it in WIDTHS.values()]
+    for page in pages:
+        page.goto(first.says(r"Dashboard: (\S+)")[1])
+        expect(page.locator("#models td.state")).to_have_text(["ScaledToZero"] * 40)
 
     first.process.stop()
-    expect(page.locator("#health")).to_have_text("The gateway does not answer")
+    for page in pages:
+        expect(page.locator("#health")).to_have_text("The gateway does not answer")
     spawn(command, env=env)
 
-    expect(page.locator("#health")).to_have_text("All healthy")
+    for page in pages:
+        expect(page.locator("#health")).to_have_text("All healthy")
+        page.close()
     [kept] = (tmp_path / "tokenyard/dashboards").iterdir()
     assert kept.stat().st_mode & 0o077 == 0
-    page.close()

@@ -5,12 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.dashboard_fleet import KEY, DashboardFleet
+from tests.support.dashboard_fleet import KEY, SCALING_REASON, WIDTHS, DashboardFleet
 from tokenyard_core.wire.gpu_findings import Finding
 from tokenyard_gateway.fleet import catalogue
 from tools.waiting import wait_until
-
-WIDTHS = {"desktop": 1440, "phone": 390}
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +97,12 @@ def test_a_filter_leads_to_a_models_page_whose_pod_names_stay_whole(page):
     assert row(page, "x2k41").locator("td.lead").bounding_box()["height"] < 35
 
 
+def test_a_models_page_says_why_it_was_scaled(page):
+    go(page, "model?name=chat")
+
+    has(page.locator(".card", has_text="Scaling decisions"), "ScaledUp", SCALING_REASON)
+
+
 def test_two_refusals_are_counted_while_a_selection_and_the_focus_stay(page, fleet):
     go(page, "models")
     link = page.get_by_role("link", name="busy")
@@ -137,6 +141,7 @@ def test_a_request_says_what_it_missed_and_where_its_time_went(
     go(page, "requests")
 
     has(row(page, short_id), re.compile(verdict))
+    assert row(page, short_id).locator("td.prose").bounding_box()["width"] > 300
     page.get_by_role("link", name=short_id).click()
 
     has(page.locator("#request .verdict"), re.compile(verdict))
