@@ -936,7 +936,8 @@ spec:
                   says why not. `Available` is true when at least one replica takes requests. `FactsRead`
                   says whether the source could be read. `PoolsAsWritten` appears, as false, while it
                   does without some of a pool''s settings. `Contended` names the Models that it gives
-                  way to, and those that give way to it.'
+                  way to, and those that give way to it. `KVCacheSupported` says whether its vLLM can
+                  use `kvCache`.'
                 type: array
                 items:
                   type: object

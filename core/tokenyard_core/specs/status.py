@@ -174,7 +174,8 @@ class ModelStatus(RoleStatus):
     """`Ready` is true when the Model serves its current spec, or sleeps, and otherwise says why
     not. `Available` is true when at least one replica takes requests. `FactsRead` says whether the
     source could be read. `PoolsAsWritten` appears, as false, while it does without some of a pool's
-    settings. `Contended` names the Models that it gives way to, and those that give way to it."""
+    settings. `Contended` names the Models that it gives way to, and those that give way to it.
+    `KVCacheSupported` says whether its vLLM can use `kvCache`."""
     facts: dict[str, Any] | None = None
     """What the source's files say of the model: its sizes, its task and its context. `commit` is
     the state of the source that every replica runs."""
