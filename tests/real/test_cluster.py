@@ -267,14 +267,20 @@ def test_a_wake_copies_the_weights_that_a_keeper_has_on_its_node(cluster, client
     assert "Before it takes a GPU" in wait_for_reason(cluster, "smol", "Downloading")
     wait_for_reason(cluster, "smol", "ScaledToZero")
     wait_until(lambda: not cluster.items("pods", selector=MODEL_LABEL), "no engine", timeout_s=240)
+    cluster.kubectl("wait", "--for=condition=Ready", "pods", f"--selector={KEEPER_LABEL}")
     [keeper] = cluster.items("pods", selector=KEEPER_LABEL)
 
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    pod, stream = open_chat(client.with_options(timeout=600), question)
+    # A keep-alive sends the headers before there is a pod for them to name.
+    stream = client.chat.completions.create(
+        model="smol", messages=question, temperature=0, max_tokens=12, stream=True, timeout=600
+    )
+    [woken] = wait_until(lambda: cluster.items("pods", selector=MODEL_LABEL), "an engine")
+    pod = woken["metadata"]["name"]
 
+    assert "Paris" in text_of(stream)
     assert cluster.get("pod", pod)["spec"]["nodeName"] == keeper["spec"]["nodeName"]
     assert "copied from the keeper" in cluster.kubectl("logs", pod, "--container=fetch")
-    assert "Paris" in text_of(stream)
 
     def whole_start():
         start = cluster.get("model", "smol")["status"].get("lastStart", {})

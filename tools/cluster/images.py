@@ -58,28 +58,20 @@ class ImageBuilder:
         return [self._export(tag) for tag in tags]
 
     def redis_stand_in(self, tag: str) -> Path:
-        """This machine's `redis-server`, with the libraries that it loads."""
-        context, server = self._folder / "redis", find_program("redis-server")
-        linked = subprocess.run(["ldd", server], capture_output=True, text=True, check=True).stdout
-        loader = re.search(r"(?m)^\s*(/\S+) \(0x", linked)
-        assert loader, linked
-        copies = {Path("usr/bin/redis-server"): Path(server), Path(loader[1][1:]): Path(loader[1])}
-        copies |= {
-            Path("usr/lib", Path(it).name): Path(it) for it in re.findall(r"=> (/\S+)", linked)
-        }
-        for place, file in copies.items():
-            (context / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, context / place)
+        """This machine's `redis-server`."""
+        context = self._folder / "redis"
+        _copy_program(Path(find_program("redis-server")), context)
         self._assemble(tag, "COPY . /\nENV PATH=/usr/bin LD_LIBRARY_PATH=/usr/lib", context)
         return self._export(tag)
 
     def vllm_stand_in(self, tag: str, environment: Path) -> Path:
-        """The official image's entrypoint and no more: the pod mounts the programs themselves."""
+        """The official image's entrypoint, and `sleep` for keepers. Engine pods mount the rest."""
         context = self._folder / "vllm"
-        for folder in ("etc", "root", "tmp", "usr"):
+        for folder in ("etc", "root", "tmp", "usr/lib64"):
             (context / folder).mkdir(parents=True)
         for folder in ("bin", "lib", "lib64"):
             (context / folder).symlink_to(f"usr/{folder}")
+        _copy_program(Path("/bin/sleep"), context)
         (context / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
         instructions = f"""
             COPY . /
@@ -124,3 +116,15 @@ def _wheels() -> Path:
         fetch("the image's wheels", [*command, "--requirement", pins, *builders])
 
     return cached("image-wheels", (_PYTHON_VERSION, builders, pins.read_text()), download)
+
+
+def _copy_program(program: Path, root: Path) -> None:
+    """With the libraries that it loads."""
+    linked = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
+    loader = re.search(r"(?m)^\s*(/\S+) \(0x", linked)
+    assert loader, linked
+    copies = {Path("usr/bin", program.name): program, Path(loader[1][1:]): Path(loader[1])}
+    copies |= {Path("usr/lib", Path(it).name): Path(it) for it in re.findall(r"=> (/\S+)", linked)}
+    for place, file in copies.items():
+        (root / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, root / place)
