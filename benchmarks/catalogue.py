@@ -46,7 +46,7 @@ BENCHMARKS = [
     Benchmark("models-kv", 20, "benchmarks.kv_bytes CONFIGS"),
     Benchmark("models-parsers", 1, "benchmarks.parsers CONFIGS"),
     Benchmark("autoscaling-bursts", 20, "benchmarks.autoscaling.bursts LENGTHS MOONCAKE"),
-    Benchmark("autoscaling-day", 30, "benchmarks.autoscaling.day RATES LENGTHS --seeds 0"),
+    Benchmark("autoscaling-day", 45, "benchmarks.autoscaling.day RATES LENGTHS"),
     Benchmark("autoscaling-savings", 15, "benchmarks.autoscaling.savings"),
     Benchmark("autoscaling-shapes", 10, "benchmarks.autoscaling.shapes best CONFIGS"),
     Benchmark(
