@@ -35,7 +35,10 @@ def run(cluster) -> None:
         }
 
     def system_pods():
-        return {it["metadata"]["uid"] for it in cluster.items("pods", namespace=RELEASE_NAMESPACE)}
+        """Not Redis's, which a new tag leaves running."""
+        selector = "app.kubernetes.io/component in (gateway,operator)"
+        pods = cluster.items("pods", namespace=RELEASE_NAMESPACE, selector=selector)
+        return {it["metadata"]["uid"] for it in pods}
 
     apply()
     first, old_system = engines(), system_pods()
