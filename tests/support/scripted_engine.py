@@ -59,6 +59,11 @@ def streams(*steps):
     return handler
 
 
+async def takes_time(request):
+    """The event loop's clock counts milliseconds. A quicker answer takes none, and costs nothing."""
+    await asyncio.sleep(0.02)
+
+
 async def reset(request):
     request.transport.close()
     await hang(request)

@@ -5,13 +5,12 @@ import asyncio
 import pytest
 
 from tests.gateway.admin.test_demand import KEY, demand
-from tests.support.scripted_engine import chunk, hang, streams
+from tests.support.scripted_engine import chunk, hang, streams, takes_time
 from tests.support.tenants import ask
 from tools.waiting import await_until
 
 TIGHT, LOOSE = 1e-6, 600.0
-# The event loop's clock counts milliseconds, so a quicker first token would meet any target.
-STALLS = streams(lambda _: asyncio.sleep(0.003), chunk("a"), hang)
+STALLS = streams(takes_time, chunk("a"), hang)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from random import Random
 import pytest
 
 from tests.support.batches import client_of, ended, numbered, results, submit
-from tests.support.scripted_engine import replies
+from tests.support.scripted_engine import replies, takes_time
 from tests.support.tenants import as_, ask, tenant
 from tokenyard_core.api_keys import key_hash
 from tokenyard_core.durations import DAY_S
@@ -30,9 +30,14 @@ PRICE = 3600.0
 """So that a second costs one."""
 
 
+async def answers(request):
+    await takes_time(request)
+    return await replies()(request)
+
+
 @pytest.fixture
 def start(start_gateway, start_engine):
-    async def start(*tenants, handler=None, **settings):
+    async def start(*tenants, handler=answers, **settings):
         backend = (await start_engine(handler)).backend
         models = [
             ServedModel("m", (replace(backend, price_per_hour=PRICE),), policy="round-robin"),
