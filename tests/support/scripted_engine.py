@@ -60,7 +60,7 @@ def streams(*steps):
 
 
 async def takes_time(request):
-    """The event loop's clock counts milliseconds. A quicker answer takes none, and costs nothing."""
+    """The event loop's clock counts milliseconds. A quicker answer takes no time, at no cost."""
     await asyncio.sleep(0.02)
 
 

@@ -146,6 +146,11 @@ class Catalogue:
             return adapted
         raise unavailable("no_ready_pod", f"The model '{name}' has just been removed.")
 
+    def first_served(self, names: list[str]) -> LiveModel:
+        """A route's destinations need not all exist."""
+        served = (name for name in names if name in self.models or name in self.adapters)
+        return self.resolve(next(served, names[-1]))[0]
+
     def not_found(self, name: str, caller: Caller) -> GatewayError:
         """The same whether or not the name exists for someone else."""
         wanted = name[:_MAX_QUOTED_CHARS]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenyard_core.engines import dialect
+from tokenyard_core.latency.fit import GENERIC_PRIOR
 from tokenyard_core.wire.demand import Backlog, Meter
 from tokenyard_core.wire.overview import ScalingDecision
 from tokenyard_gateway.discovery.source import Backend, ServedModel
@@ -129,6 +130,17 @@ class LiveModel:
         """Of its prefill pods too. GPUs that have no price are left out."""
         prices = [*(pod.cost_per_hour for pod in self.pods.values()), *self.spec.unready_prices]
         return sum(filter(None, prices)) + (self.prefill.known_cost_per_hour if self.prefill else 0)
+
+    def cost_of(self, prompt_tokens: float, output_tokens: float) -> float:
+        """Roughly what an uncached request adds to a busy replica's work, at that one's price."""
+        step, price = GENERIC_PRIOR, None
+        if pod := next(iter(self.pods.values()), None):
+            step = self.router.replicas.by_name[pod.name].speed.model
+            price = pod.backend.price_per_hour
+        elif offering := next(iter(self.spec.offerings.values()), None):
+            step, price = offering.step or step, offering.price_per_hour
+        seconds = step.prefill_s(prompt_tokens, 0.0) + output_tokens * step.decode_s(prompt_tokens)
+        return (price or 0.0) * seconds / 3600
 
     def _new_pod(self, backend: Backend) -> Pod:
         timeout_s = self._settings.connect_timeout_s

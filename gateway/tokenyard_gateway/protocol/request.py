@@ -28,6 +28,8 @@ DROPPED_FIELDS = (
     *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
 )
 _UNCOUNTED_BYTES = 4096
+_MAX_CHOICES = 2**31
+"""For estimates alone, which a larger `n` could overflow. The engine refuses it."""
 
 
 class InferenceRequest(msgspec.Struct, frozen=True):
@@ -81,7 +83,7 @@ class InferenceRequest(msgspec.Struct, frozen=True):
         body = self.body
         if self.route.generates or body is None or not self.endpoint.prompt_fields:
             return 1
-        choices = max(n, 1) if type(n := body.get("n")) is int else 1
+        choices = min(max(n, 1), _MAX_CHOICES) if type(n := body.get("n")) is int else 1
         return choices * self.prompt.batch_size
 
     def guess_prompt_tokens(self) -> int:

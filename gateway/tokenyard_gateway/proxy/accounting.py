@@ -9,12 +9,13 @@ from msgspec import Struct
 from tokenyard_core.wire.demand import prompt_class
 from tokenyard_core.wire.request_record import CLIENT_LEFT, RequestRecord
 from tokenyard_gateway.errors import GatewayError
+from tokenyard_gateway.fleet.model import LiveModel
 from tokenyard_gateway.protocol.endpoints import STORED_RESPONSE, Endpoint
 from tokenyard_gateway.protocol.request import InferenceRequest
 from tokenyard_gateway.proxy.lifecycle import Outcome, State
 from tokenyard_gateway.proxy.sink import Sink
 from tokenyard_gateway.proxy.stored_responses import StoredResponse
-from tokenyard_gateway.routing.types import ServiceTier, Usage
+from tokenyard_gateway.routing.types import Usage
 from tokenyard_gateway.telemetry.request_log import RequestLog
 from tokenyard_gateway.tenancy.budget_tracker import BudgetTracker
 from tokenyard_gateway.tenancy.budgets import Budgets
@@ -46,6 +47,7 @@ class Account(Struct):
     reservation: Reservation | None = None
     used_tokens: int = 0
     tracker: BudgetTracker | None = None
+    estimated_cost: float = 0.0
     cost: float = 0.0
 
 
@@ -81,10 +83,11 @@ class Accountant:
             sink.header_lines = quota.headers(gate.now())
 
     async def enter_budget(
-        self, account: Account, tracker: BudgetTracker, tier: ServiceTier
+        self, account: Account, request: InferenceRequest, tracker: BudgetTracker, model: LiveModel
     ) -> None:
+        account.estimated_cost = _estimated_cost(request, model)
         try:
-            await self._budgets.enter(tracker, tier)
+            await self._budgets.enter(tracker, request.tier, account.estimated_cost)
         except GatewayError:
             self._usage.limited(tracker.tenant)
             raise
@@ -127,7 +130,8 @@ class Accountant:
         if account.reservation:
             self._gate.settle(account.reservation, account.used_tokens)
         if account.tracker:
-            account.tracker.settle(account.cost, time.monotonic(), is_recorded=not account.charge)
+            now, estimate = time.monotonic(), account.estimated_cost
+            account.tracker.settle(account.cost, now, estimate, is_recorded=not account.charge)
         for record in account.records:
             self._log.add(record, account.charge is not None)
         if self._log.tracing and account.span:
@@ -142,6 +146,14 @@ class Accountant:
             if stored.maker:
                 name = stored.destination or stored.model
                 self._usage.record(stored.maker.name, name, usage, None, requests=0)
+
+
+def _estimated_cost(request: InferenceRequest, model: LiveModel) -> float:
+    output_tokens = 0
+    if request.endpoint.prompt_fields:
+        each = model.metrics.likely_output_tokens(request.route.max_output_tokens)
+        output_tokens = each * request.count_answers()
+    return model.cost_of(request.guess_prompt_tokens(), output_tokens)
 
 
 def _record_demand(request: InferenceRequest, outcome: Outcome) -> None:

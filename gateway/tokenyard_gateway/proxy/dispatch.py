@@ -53,7 +53,8 @@ class Dispatcher:
             if request.tier is ServiceTier.FLEX and http.memory:
                 http.memory.check_spare(http.held_bytes)
             if caller.tracker:
-                await self._accountant.enter_budget(account, caller.tracker, request.tier)
+                model = self._catalogue.first_served(names)
+                await self._accountant.enter_budget(account, request, caller.tracker, model)
             if caller.quota:
                 await self._accountant.reserve(account, request, caller.quota, sink)
             if _asks_for_stream(request):

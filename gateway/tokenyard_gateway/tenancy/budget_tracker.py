@@ -14,7 +14,7 @@ from tokenyard_gateway.routing.types import ServiceTier
 
 _TREND_S = 60.0
 _CAUTION = 2
-"""Open requests may turn out dearer than the usual one."""
+"""Open requests may turn out dearer than expected."""
 _BACKGROUND_CAUTION = 8 * _CAUTION
 """These may be queued for hours, and must not set aside what online requests need meanwhile."""
 _BUCKET_S = 0.25
@@ -60,6 +60,8 @@ class BudgetTracker:
         self.since_refresh = 0.0
         self.open_requests = self.waiters = 0
         self.usual_cost = 0.0
+        self._open_estimates = 0.0
+        """They bound a tenant's first requests, and those far larger than its usual one."""
         self._first_day: date | None = None
         self._unshared, self._unbilled = _RecentSpend(), _RecentSpend()
         self._marks: deque[tuple[float, float]] = deque(maxlen=2)
@@ -81,7 +83,8 @@ class BudgetTracker:
 
     def has_room(self, gateways: int, tier: ServiceTier = ServiceTier.ONLINE) -> bool:
         caution = _BACKGROUND_CAUTION if tier else _CAUTION
-        under_way = caution * self.open_requests * self.usual_cost + self._unbilled.total
+        expected = max(self.open_requests * self.usual_cost, self._open_estimates)
+        under_way = caution * expected + self._unbilled.total
         unheard = (gateways - 1) * (self._unshared.total + under_way)
         return self.is_known and self.spent + under_way + unheard < self.budget.amount
 
@@ -92,8 +95,16 @@ class BudgetTracker:
         left = self.budget.amount - self.spent
         return left > 0 and (self.waiters > 0 or left < 4 * (self.spent - self._marks[0][1]))
 
-    def settle(self, cost: float, now: float, *, is_recorded: bool = True) -> None:
+    def open(self, estimate: float = 0.0) -> None:
+        self.open_requests += 1
+        self._open_estimates += estimate
+
+    def settle(
+        self, cost: float, now: float, estimate: float = 0.0, *, is_recorded: bool = True
+    ) -> None:
+        """`estimate` is the one that it was opened with."""
         self.open_requests -= 1
+        self._open_estimates = self._open_estimates - estimate if self.open_requests else 0.0
         if cost:
             self.since_refresh += cost if is_recorded else 0.0
             self.usual_cost += (0.1 if self.usual_cost else 1) * (cost - self.usual_cost)

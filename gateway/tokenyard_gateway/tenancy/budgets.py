@@ -47,7 +47,7 @@ class Budgets:
             tracker.budget = budgets[name]
         self._changed.set()
 
-    async def enter(self, tracker: BudgetTracker, tier: ServiceTier) -> None:
+    async def enter(self, tracker: BudgetTracker, tier: ServiceTier, estimate: float) -> None:
         """Raises the refusal. Otherwise the tracker's `settle` must follow."""
         # A batch tries again by itself, and would take all the places for waiting.
         give_up_at = time.monotonic() + (0.0 if tier is ServiceTier.BATCH else _WAIT_S)
@@ -67,7 +67,7 @@ class Budgets:
                 await asyncio.sleep(_POLL_S)
             finally:
                 tracker.waiters -= 1
-        tracker.open_requests += 1
+        tracker.open(estimate)
 
     async def run(self) -> None:
         has_caught_up, replicator = False, self._recorder.replicator

@@ -78,20 +78,18 @@ class Directory:
         return credential.caller
 
     def _credential(self, headers: Mapping[bytes, bytes]) -> Credential:
-        token, sign_in = None, self._sign_in
+        token, sign_in, project = None, self._sign_in, headers.get(b"openai-project", b"")
         for key in (presented := presented_keys(headers)):
             if not key:
                 continue
-            if sign_in and (found := sign_in.known.get(key)):
+            if sign_in and not project and (found := sign_in.known.get(key)):
                 return found
             if found := self._holders.get(hashlib.sha256(key).digest()):
                 return found
             if token is None and key.count(b".") == 2:
                 token = key
         if sign_in and token:
-            return sign_in.check(
-                token, headers.get(b"openai-project", b"").decode(errors="replace")
-            )
+            return sign_in.check(token, project.decode(errors="replace"))
         raise no_such_key(presented)
 
     def named(self, name: str) -> Caller | None:

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.batches import client_of, ended, numbered, results, submit
 from tests.support.scripted_engine import replies, takes_time
-from tests.support.tenants import as_, ask, tenant
+from tests.support.tenants import as_, ask, route, tenant
 from tokenyard_core.api_keys import key_hash
 from tokenyard_core.durations import DAY_S
 from tokenyard_core.specs.tenant import Budget
@@ -37,7 +37,7 @@ async def answers(request):
 
 @pytest.fixture
 def start(start_gateway, start_engine):
-    async def start(*tenants, handler=answers, **settings):
+    async def start(*tenants, handler=answers, routes=(), **settings):
         backend = (await start_engine(handler)).backend
         models = [
             ServedModel("m", (replace(backend, price_per_hour=PRICE),), policy="round-robin"),
@@ -45,7 +45,7 @@ def start(start_gateway, start_engine):
             ServedModel("asleep", (), may_sleep=True),
         ]
         gateway = await start_gateway(*models, admin_key="key-of-admin", **settings)
-        gateway.publish(models, tenants)
+        gateway.publish(models, tenants, routes)
 
         async def is_ready():
             return (await gateway.http.get("/health")).is_success
@@ -88,6 +88,49 @@ async def test_a_spent_budget_is_refused_by_every_gateway_until_it_is_raised(
     assert (await ask(third, "a")).status_code == 200
 
 
+@pytest.mark.parametrize("small_requests_before", [0, 3])
+async def test_a_burst_of_large_requests_does_not_all_start_on_a_small_budget(
+    start, small_requests_before
+):
+    """Neither no cost so far, nor that of the small ones, says what these will cost."""
+    started, may_answer = [], asyncio.Event()
+
+    async def handler(request):
+        if request.content_length > 10_000:
+            started.append(request)
+            await may_answer.wait()
+        return await answers(request)
+
+    gateway = await start(tenant("a", budget={"amount": 3, "period": "month"}), handler=handler)
+    for _ in range(small_requests_before):
+        assert (await ask(gateway, "a")).is_success
+    large = [{"role": "user", "content": "word " * 16_000}]
+    burst = asyncio.gather(*(ask(gateway, "a", messages=large) for _ in range(20)))
+
+    async def have_arrived():
+        return started and await gateway.metric("open_requests") == 20
+
+    await await_until(have_arrived)
+    at_once = await gateway.metric("backend_in_flight_requests")
+    may_answer.set()
+    await burst
+    assert 1 <= at_once <= 3
+
+
+@pytest.mark.parametrize("field", ["n", "max_tokens"])
+@pytest.mark.parametrize("number", [10**400, -(10**400), 0], ids=["huge", "negative", "zero"])
+async def test_an_absurd_count_is_left_to_the_engine_to_refuse(start, field, number):
+    spec = {"budget": {"amount": 1000, "period": "month"}, "limits": {"tokensPerMinute": 10_000}}
+    gateway = await start(tenant("a", **spec), handler=replies(400))
+    assert (await ask(gateway, "a", **{field: number})).status_code == 400
+
+
+async def test_a_tenant_with_a_budget_falls_back_from_a_model_that_is_gone(start):
+    budgeted = tenant("a", budget={"amount": 100, "period": "month"})
+    gateway = await start(budgeted, routes=[route("r", {"gone": 1}, "m")])
+    assert (await ask(gateway, "a", "r")).status_code == 200
+
+
 async def test_a_budget_cannot_use_gpus_that_have_no_price(start):
     gateway = await start(tenant("a", budget={"amount": 100, "period": "day"}), tenant("b"))
     for model in "unpriced", "asleep":
@@ -117,7 +160,7 @@ def test_gateways_that_hear_of_each_other_late_hold_a_budget_within_two_percent(
             tracker.take_as_heard(now - USAGE_LAG_S)
         for tracker in random.choices(trackers, weights, k=25):
             if tracker.has_room(len(trackers)):
-                tracker.open_requests += 1
+                tracker.open()
                 running.append((now + random.uniform(0.05, 1), tracker))
 
     assert amount <= sum(cost for *_, cost in settled) <= 1.02 * amount
@@ -136,7 +179,8 @@ def test_a_batch_holds_a_budget_although_it_is_billed_only_every_ten_seconds():
         tracker.take_as_billed(now - BATCH_USAGE_LAG_S)
         for _ in range(30):
             if tracker.has_room(1, ServiceTier.BATCH):
-                tracker.open_requests, spent = 1, spent + 1
+                tracker.open()
+                spent += 1
                 tracker.settle(1.0, now, is_recorded=False)
     assert spent == 500
 
@@ -154,7 +198,7 @@ async def test_a_batch_ends_when_its_budget_is_spent(start, tmp_path):
 def test_queued_background_requests_leave_most_of_a_budget_to_online_ones(tier):
     tracker = known_tracker(1000)
     while tracker.has_room(3, tier):
-        tracker.open_requests += 1
+        tracker.open()
     tracker.recorded = 850
     assert tracker.open_requests > 10
     assert tracker.has_room(3)
@@ -164,14 +208,14 @@ def test_a_budget_renews_while_redis_is_down():
     tracker = known_tracker(90)
     tracker.begin_period(date(2027, 1, 31))
     while tracker.has_room(3):
-        tracker.open_requests += 1
+        tracker.open()
         tracker.settle(1.0, 0)
     assert tracker.spent == 30
 
     tracker.since_refresh = 0
     tracker.begin_period(date(2027, 2, 1))
     while tracker.has_room(3):
-        tracker.open_requests += 1
+        tracker.open()
         tracker.settle(1.0, 0)
     assert tracker.spent == 30
 

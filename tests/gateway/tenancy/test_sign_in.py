@@ -123,6 +123,13 @@ async def test_a_token_of_two_tenants_names_the_one_that_it_acts_for(start, issu
     assert await status(gateway, token) == 403
 
 
+async def test_a_token_is_never_billed_to_another_tenant_than_the_one_that_it_names(start, issuer):
+    gateway, token = await start(), issuer.token(groups="search")
+    chosen = [{}, {"openai-project": "ads"}, {"openai-project": "search"}] * 2
+
+    assert [await status(gateway, token, **each) for each in chosen] == [200, 403, 200] * 2
+
+
 async def test_keys_rotate_and_outlast_an_outage_of_the_issuer_and_a_restart(start, issuer):
     gateway, old = await start(), issuer.token(groups="search")
     assert await status(gateway, old) == 200

@@ -20,7 +20,7 @@ class SignIn:
 
     def __init__(self, settings: Settings, cluster: AskCluster | None) -> None:
         self.known: dict[bytes | tuple[bytes, str], Credential] = {}
-        """By token, and by `chosen` too where that mattered. New keys or Tenants empty it."""
+        """By token, with `chosen` if there was one. New keys or Tenants empty it."""
         self.issuers = Issuers(settings, self.known.clear, cluster)
         self._audience = settings.oidc_audience
         self._tenants: dict[str, dict[str, list[Tenant]]] = {}
@@ -35,7 +35,7 @@ class SignIn:
                     self._tenants[oidc.claim][value].append(tenant)
 
     def check(self, token: bytes, chosen: str) -> Credential:
-        """Raises the refusal. `chosen` names one of several Tenants that the token may act for."""
+        """Raises the refusal. `chosen` names the Tenant that the token is to act for, if any."""
         if credential := self.known.get((token, chosen)):
             return credential
         try:
@@ -55,15 +55,15 @@ class SignIn:
         if not matches:
             message = "The token is valid, but no Tenant's `oidc` matches its claims."
             raise GatewayError(403, "no_tenant", message)
-        if len(matches) > 1 and chosen not in matches:
+        if (chosen or len(matches) > 1) and chosen not in matches:
             message = (
-                f"The token belongs to the tenants {', '.join(sorted(matches)[:20])}. Name one in "
+                f"The token may act for: {', '.join(sorted(matches)[:20])}. Name one tenant in "
                 "the header OpenAI-Project, which OpenAI's clients send for `project`."
             )
-            raise GatewayError(403, "several_tenants", message)
+            raise GatewayError(403, "mismatched_project" if chosen else "several_tenants", message)
         if len(self.known) >= _MAX_REMEMBERED:
             self.known.clear()
-        if len(matches) > 1:
+        if chosen:
             self.known[token, chosen] = credential = matches[chosen]
         else:
             self.known[token] = credential = matches.popitem()[1]
