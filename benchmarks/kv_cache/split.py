@@ -23,11 +23,12 @@ def with_split(name: str, tpot_s: float) -> str:
 
     def split(prefill: int, through_cache: bool = False) -> tuple[float, Experiment]:
         one = unsplit.but(fleet=fleet[prefill:], split=Split(fleet[:prefill], through_cache))
-        return one.goodput(base_per_s), one
+        # Redis's link can be the limit, far below the lowest rate that a search from there tries.
+        return one.goodput(base_per_s / 8 if through_cache else base_per_s), one
 
     def cell(rate_per_s: float, one: Experiment) -> str:
         if not rate_per_s:
-            return "never meets the SLO"
+            return "misses the SLO at every rate tried"
         gain = f" ({rate_per_s / base_per_s:.2f}x)" if base_per_s else ""
         return f"{rate_per_s:.1f}/s{gain}, {one.at(rate_per_s).refused_share:.1%} refused"
 
