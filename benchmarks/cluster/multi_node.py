@@ -61,7 +61,8 @@ def _start(cluster, backend):
 
 def _check_answers(cluster):
     wait_until_served(cluster, "smol")
-    assert sorted(pod["spec"]["nodeName"] for pod in cluster.items("pods")) == ["node-1", "node-2"]
+    members = cluster.items("pods", selector=GROUP_LABEL)
+    assert sorted(pod["spec"]["nodeName"] for pod in members) == ["node-1", "node-2"]
     with gateway_client(cluster) as client:
         assert _answers(client) == _single_server_answers()
 

@@ -12,6 +12,7 @@ from tests.support.model_hub import TINY, ModelHub
 from tests.support.release import IMAGE, NODES, ROOT_KEY
 from tokenyard_core.kube.resources import ENGINE_PODS, MODELS, condition_of, is_serving
 from tokenyard_operator.cluster.kinds import KEEPER_PODS
+from tokenyard_operator.cluster.writer import ALTERED_STATUS
 from tools.processes import Process, free_port
 from tools.waiting import wait_until
 
@@ -33,6 +34,7 @@ class Operator(Process):
         if self.running:
             self.stop()  # It hands the Lease over, so the next one need not wait.
         print(self.output()[-6000:])
+        assert not [line for line in self.output().splitlines() if ALTERED_STATUS in line]
 
     def probe(self, path):
         return httpx.get(f"http://127.0.0.1:{self._port}{path}", trust_env=False, timeout=30)

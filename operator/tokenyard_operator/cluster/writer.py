@@ -18,6 +18,8 @@ MAX_CONCURRENT_WRITES = 8
 
 log = logging.getLogger(__name__)
 
+ALTERED_STATUS = "The API server did not store a status as written"
+
 
 class Writer:
     """Writes only while this replica holds the Lease, and puts each reply into the cache.
@@ -30,6 +32,7 @@ class Writer:
         self._stores = cluster.stores
         self._elector = elector
         self._slots = asyncio.Semaphore(MAX_CONCURRENT_WRITES)
+        self._altered_kinds: set[str] = set()
 
     async def set_status(
         self, subject: CustomResource[Any], status: Object, events: Sequence[Event] = ()
@@ -50,6 +53,12 @@ class Writer:
             log.log(level, "Cannot write the status of %s %s/%s: %s", kind, *subject.key, error)
             return False
         self._stores[resource].put(written)
+        stored = written.get("status", {})
+        if stored != status and kind not in self._altered_kinds:
+            # It then looks out of date for ever, and is written again in every pass.
+            self._altered_kinds.add(kind)
+            fields = sorted(it for it in {*status, *stored} if status.get(it) != stored.get(it))
+            log.warning("%s: %s of a %s. Is its CRD out of date?", ALTERED_STATUS, fields, kind)
         for event in events:
             await self.record(subject.reference, event)
         return True

@@ -134,7 +134,7 @@ def _learned(decode: RoleReport, findings: Findings) -> Object:
         status = {name: value for name, value in status.items() if name == "nodes"}
     if findings.nodes:
         seen = sorted(findings.nodes.items())
-        status["nodes"] = [each.model_dump(exclude_defaults=True) for _, each in seen]
+        status["nodes"] = [each.model_dump(exclude_none=True) for _, each in seen]
     return status
 
 
