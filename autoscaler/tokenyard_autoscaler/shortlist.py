@@ -86,7 +86,7 @@ def context_limits(
 
 
 def _lateness(step: StepModel, targets: Targets) -> float:
-    ttft_s = step.base_s + step.prefill_s(_USUAL_PROMPT_TOKENS, 0)
+    ttft_s = step.least_s + step.prefill_s(_USUAL_PROMPT_TOKENS, 0)
     tpot_s = step.step_s(0, _LIGHT_BATCH, _LIGHT_BATCH * _USUAL_PROMPT_TOKENS)
     pairs = (ttft_s, targets.ttft_s), (tpot_s, targets.tpot_s)
     return max((taken_s / target_s for taken_s, target_s in pairs if target_s), default=0.0)

@@ -2,7 +2,8 @@
 
 A request brings *work*: the prefill of its uncached tokens, and what its context adds to each of
 its decoding steps. If work fills a share `u` of a replica's time, the steps' fixed cost has to fit
-in the rest, so a step takes `base / (1 - u)`. Around that mean a request can miss in three ways:
+in the rest, so a step takes `base / (1 - u)`. A sparse model's `base` grows with the batch, which
+reads more of its experts. Around that mean a request can miss in three ways:
 
     TPOT   prefills happen to crowd into its few steps, or the batch happens to be large
     TTFT   it waits behind other prefills, as in an M/G/1 queue
@@ -108,6 +109,7 @@ class _Costs:
         step = speed.step
         new = np.maximum(sizes.prompt_tokens - sizes.cached_tokens, 1)
         self.sizes, self.base_s = sizes, max(step.base_s, 1e-6)
+        self.experts_s = step.experts_s
         self.kv_tokens = speed.kv_capacity_tokens or inf
         self.fits = sizes.prompt_tokens + sizes.output_tokens <= (context or self.kv_tokens)
         self.steps = np.maximum(sizes.output_tokens - 1, 0)
@@ -115,8 +117,8 @@ class _Costs:
         self.prefill_s = step.prefill_s(new, sizes.cached_tokens) + 1e-9
         self.drag_s = step.decode_s(self.context)
         self.work_s = self.prefill_s + self.steps * self.drag_s
-        self.idle_ttft_s = self.prefill_s + self.base_s
-        self.idle_tpot_s = np.where(self.steps >= 1, self.base_s + self.drag_s, 0.0)
+        self.idle_ttft_s = self.prefill_s + step.least_s
+        self.idle_tpot_s = np.where(self.steps >= 1, step.least_s + self.drag_s, 0.0)
 
     def reaches(self, targets: Targets) -> NDArray[np.bool_]:
         in_time = self.idle_ttft_s < (targets.ttft_s or inf)
@@ -148,13 +150,19 @@ class _Costs:
         # The more replicas a router can choose from, the more evenly each one is fed.
         spread = self.sizes.burstiness * (0.25 + 0.75 / replicas**0.7)
         rate = _BUSY / mean(self.work_s)
-        step_s = self.base_s / (1 - _BUSY)
+        tokens_per_s = rate * mean(self.steps)
+        root = self._root_of_batch(tokens_per_s)
+        step_s = (self.base_s + self.experts_s * root) / (1 - _BUSY)
         steps, drag_s = np.maximum(self.steps, 1)[:, None], self.drag_s[:, None]
 
         tpot_s = targets.tpot_s or _TPOT_WITHOUT_TARGET * self.idle_tpot_s[:, None]
         prefilling = rate * mean(self.prefill_s)
         stalls = rate * step_s * mean(self.prefill_s**2) / steps
+        # One more sequence adds its drag to a step, and the experts that only it picks.
+        own_experts_s = self.experts_s / (2 * root)
         batch = rate * step_s * mean(self.steps * self.drag_s**2)
+        batch += 2 * own_experts_s * rate * step_s * mean(self.steps * self.drag_s)
+        batch += own_experts_s**2 * tokens_per_s * step_s
         deviation_s = np.sqrt(spread * (stalls + batch)) / (1 - prefilling)
         too_slow = _chance_over(step_s + drag_s, deviation_s, tpot_s) * (self.steps >= 1)[:, None]
 
@@ -168,6 +176,12 @@ class _Costs:
         no_room = _chance_over(held, deviation, _USABLE_KV * self.kv_tokens)
         misses: Floats = 1 - (1 - too_slow) * (1 - too_late) * (1 - no_room)
         return misses
+
+    def _root_of_batch(self, tokens_per_s: Floats) -> Floats:
+        """Solves batch = 1 + tokens_per_s * step, in which the step grows with the batch's root."""
+        scaled = tokens_per_s / (1 - _BUSY)
+        half = scaled * self.experts_s / 2
+        return half + np.sqrt(half**2 + 1 + scaled * self.base_s)
 
 
 def _chance_over(mean: Floats, deviation: Floats, limit: Floats | float) -> Floats:

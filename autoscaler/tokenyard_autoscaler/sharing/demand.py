@@ -74,7 +74,7 @@ class GpuDemand:
     def as_guest(self, pool: str, memory_share: float) -> GuestLoad:
         footprint, usage, targets = self.footprints[pool], self.usage, self.model.targets
         speed = self._speeds.get(footprint.offering.name)
-        step_s = speed.step.base_s if speed else 0.0
+        step_s = speed.step.least_s if speed else 0.0
         prefill_s, work_s = self._work_s(speed) if speed else (0.0, 0.0)
         return GuestLoad(
             memory_share,

@@ -29,6 +29,11 @@ class StepModel:
     experts_s: float = 0.0
     """Per square root of the sequences: a larger batch reads more of a sparse model's experts."""
 
+    @property
+    def least_s(self) -> float:
+        """What a step takes before any tokens: its fixed cost, with one sequence's experts."""
+        return self.base_s + self.experts_s
+
     def step_s(
         self,
         prefill_tokens: float = 0,
