@@ -144,7 +144,7 @@ class Slo(Policy):
                 if replica.context_tokens + prompt + output > 0.9 * replica.kv_capacity_tokens:
                     wait_s += self._steps_until_room(replica, prompt, unheld, output) * step_s
             else:
-                step_s, backlog_s, wait_s = model.base_s + model.experts_s, 0.0, 0.0
+                step_s, backlog_s, wait_s = model.least_s, 0.0, 0.0
 
             charged_s, affinity = prefill_s, cached_share
             if neighbours < copy_below:
